@@ -1,0 +1,129 @@
+//! The typed settings of one allocator.
+
+use crate::driver::Memory;
+
+/// A cap on the bytes that an allocator takes from the driver.
+#[derive(Clone, Copy, PartialEq, Debug)]
+#[non_exhaustive]
+pub enum Limit {
+    /// This many bytes.
+    Bytes(u64),
+    /// This share of the card, or of the host's memory: above 0 and at most 100.
+    Percent(f64),
+}
+
+/// Where device memory comes from.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
+#[non_exhaustive]
+pub enum Backing {
+    /// Segments from `cuMemAlloc`, which IPC, MPI and peer access expect.
+    #[default]
+    Plain,
+    /// Pages mapped into one address range, and mapped again wherever a request needs them.
+    Expandable,
+}
+
+/// How blocks are obtained.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
+#[non_exhaustive]
+pub enum Policy {
+    /// Millpond's own cache.
+    #[default]
+    Cache,
+    /// CUDA's own pool. It holds no pinned memory, for which this means [`Policy::Cache`].
+    Async,
+    /// One driver allocation for each block, so that compute-sanitizer sees overruns.
+    Direct,
+}
+
+/// The settings of an allocator, built up from the defaults.
+///
+/// ```
+/// use millpond_core::{Config, Limit};
+///
+/// let config = Config::new().limit(Limit::Percent(80.0)).context_fence(false);
+/// assert_ne!(config, Config::new());
+/// ```
+#[derive(Clone, PartialEq, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) memory: Memory,
+    pub(crate) limit: Option<Limit>,
+    pub(crate) keep: Option<u64>,
+    pub(crate) backing: Backing,
+    pub(crate) policy: Policy,
+    pub(crate) capacity: Option<u32>,
+    pub(crate) wait: bool,
+    pub(crate) context_fence: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Config {
+    /// The defaults: cached plain device memory, with no limit.
+    pub const fn new() -> Self {
+        Self {
+            memory: Memory::Device,
+            limit: None,
+            keep: None,
+            backing: Backing::Plain,
+            policy: Policy::Cache,
+            capacity: None,
+            wait: true,
+            context_fence: true,
+        }
+    }
+
+    /// Serves this kind of memory.
+    pub const fn memory(mut self, memory: Memory) -> Self {
+        self.memory = memory;
+        self
+    }
+
+    /// Caps the reserved bytes.
+    pub const fn limit(mut self, limit: Limit) -> Self {
+        self.limit = Some(limit);
+        self
+    }
+
+    /// Caps the idle bytes. A free that passes the cap gives memory back, and may wait.
+    pub const fn keep(mut self, bytes: u64) -> Self {
+        self.keep = Some(bytes);
+        self
+    }
+
+    /// Chooses where device memory comes from.
+    pub const fn backing(mut self, backing: Backing) -> Self {
+        self.backing = backing;
+        self
+    }
+
+    /// Chooses how blocks are obtained.
+    pub const fn policy(mut self, policy: Policy) -> Self {
+        self.policy = policy;
+        self
+    }
+
+    /// Sets aside the records for this many blocks, and never touches the host heap afterwards.
+    pub const fn capacity(mut self, blocks: u32) -> Self {
+        self.capacity = Some(blocks);
+        self
+    }
+
+    /// With `false`, a request that would make the host or a stream wait fails instead.
+    pub const fn wait(mut self, allowed: bool) -> Self {
+        self.wait = allowed;
+        self
+    }
+
+    /// With `false`, the allocator never fences a whole context, which would break a graph
+    /// capture that it does not know of.
+    pub const fn context_fence(mut self, allowed: bool) -> Self {
+        self.context_fence = allowed;
+        self
+    }
+}

@@ -1,0 +1,79 @@
+//! Locks and atomics: the one file that names spin, or loom under `cfg(loom)`.
+
+pub(crate) use imp::*;
+// Only ever initialised under the heap's lock, so loom need not see it.
+pub(crate) use spin::Once;
+
+#[cfg(not(loom))]
+mod imp {
+    pub(crate) use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+
+    pub(crate) type Guard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
+
+    /// A spin lock. Promise 6: never held across a driver call or a callback.
+    pub(crate) struct Lock<T>(spin::mutex::SpinMutex<T>);
+
+    impl<T> Lock<T> {
+        pub(crate) const fn new(value: T) -> Self {
+            Self(spin::mutex::SpinMutex::new(value))
+        }
+
+        #[inline(always)]
+        pub(crate) fn lock(&self) -> Guard<'_, T> {
+            match self.0.try_lock() {
+                Some(guard) => guard,
+                None => self.lock_contended(),
+            }
+        }
+
+        #[cold]
+        fn lock_contended(&self) -> Guard<'_, T> {
+            // Backing off lets the holder keep the cache line; yielding lets a preempted one run.
+            let mut spins = 4_u32;
+            loop {
+                if spins <= 256 {
+                    (0..spins).for_each(|_| core::hint::spin_loop());
+                    spins *= 2;
+                } else {
+                    yield_now();
+                }
+                if !self.0.is_locked()
+                    && let Some(guard) = self.0.try_lock()
+                {
+                    return guard;
+                }
+            }
+        }
+    }
+
+    pub(crate) fn yield_now() {
+        #[cfg(feature = "std")]
+        std::thread::yield_now();
+        #[cfg(not(feature = "std"))]
+        core::hint::spin_loop();
+    }
+}
+
+#[cfg(loom)]
+mod imp {
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+    pub(crate) use loom::thread::yield_now;
+
+    pub(crate) type Guard<'a, T> = loom::sync::MutexGuard<'a, T>;
+
+    pub(crate) struct Lock<T>(loom::sync::Mutex<T>);
+
+    impl<T> Lock<T> {
+        pub(crate) fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
+
+        pub(crate) fn lock(&self) -> Guard<'_, T> {
+            self.0.lock().unwrap_or_else(|poison| poison.into_inner())
+        }
+    }
+}
+
+/// Keeps a value on cache lines of its own; x86 prefetches them in pairs.
+#[repr(align(128))]
+pub(crate) struct Padded<T>(pub(crate) T);

@@ -1,0 +1,124 @@
+//! Finds a log's header, and from it the delimiter and the place of each column.
+
+use anyhow::{Result, bail};
+use csv::{ByteRecord, ReaderBuilder};
+
+use super::cells::{self, trim};
+use super::lines::Lines;
+use super::warnings::{Concern, Warnings};
+
+const RMM_HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream";
+const DELIMITERS: [u8; 4] = *b",;\t|";
+/// A file with no header among this many lines of text is something else.
+const MAX_TITLE_LINES: usize = 1000;
+
+/// Where a row keeps each value. Other columns, Time among them, are ignored.
+pub struct Columns {
+    pub delimiter: u8,
+    /// The cells in a whole row.
+    pub width: usize,
+    pub action: usize,
+    pub pointer: usize,
+    pub size: usize,
+    pub thread: Option<usize>,
+    pub stream: Option<usize>,
+}
+
+impl Columns {
+    /// Reads up to the first row.
+    pub fn find(lines: &mut Lines, warnings: &mut Warnings) -> Result<Self> {
+        let mut titles = 0;
+        while let Some(line) = lines.next_line()? {
+            if trim(line).is_empty() {
+                continue;
+            }
+            let splits = DELIMITERS.map(|delimiter| (delimiter, split(line, delimiter)));
+            let number = lines.number();
+            for (delimiter, record) in &splits {
+                if let Some(columns) = Self::from_header(record, *delimiter, number)? {
+                    if columns.stream.is_none() {
+                        warnings.note(Concern::NoStreamColumn, number);
+                    }
+                    return Ok(columns);
+                }
+                if let Some(columns) = Self::from_first_row(record, *delimiter) {
+                    warnings.note(Concern::NoHeader, number);
+                    lines.put_back();
+                    return Ok(columns);
+                }
+            }
+            if !splits.iter().any(|(_, record)| cells::are_blank(record)) {
+                warnings.note(Concern::Text, number);
+            }
+            titles += 1;
+            if titles == MAX_TITLE_LINES {
+                break;
+            }
+        }
+        match titles {
+            0 => bail!("the log is empty; it should begin with the header {RMM_HEADER}"),
+            _ => bail!(
+                "line 1 to line {}: no header found; an allocation log has the columns {RMM_HEADER}",
+                lines.number()
+            ),
+        }
+    }
+
+    /// Whether the record repeats the header, as where two logs were joined.
+    pub fn is_header(&self, record: &ByteRecord) -> bool {
+        record.get(self.action).is_some_and(|cell| is_named(cell, "Action"))
+    }
+
+    fn from_header(record: &ByteRecord, delimiter: u8, line: u64) -> Result<Option<Self>> {
+        let places = |name| (0..record.len()).filter(move |&place| is_named(&record[place], name));
+        // A title may hold one such word by chance.
+        if RMM_HEADER.split(',').filter(|name| places(name).next().is_some()).count() < 3 {
+            return Ok(None);
+        }
+        let optional = |name| match places(name).count() {
+            0 | 1 => Ok(places(name).next()),
+            _ => bail!("line {line}: the header has two {name} columns; remove one"),
+        };
+        let required = |name| match optional(name)? {
+            Some(place) => Ok(place),
+            None => bail!("line {line}: the header has no {name} column; expected {RMM_HEADER}"),
+        };
+        Ok(Some(Self {
+            delimiter,
+            width: cells::width(record),
+            action: required("Action")?,
+            pointer: required("Pointer")?,
+            size: required("Size")?,
+            thread: optional("Thread")?,
+            stream: optional("Stream")?,
+        }))
+    }
+
+    /// The tail of a log has no header, and is known by its likeness to RMM's rows.
+    fn from_first_row(record: &ByteRecord, delimiter: u8) -> Option<Self> {
+        let (width, action, pointer, size) = (6, 2, 3, 4);
+        let (thread, stream) = (Some(0), Some(5));
+        (cells::width(record) == width && cells::verb(trim(&record[action])).is_ok())
+            .then_some(Self { delimiter, width, action, pointer, size, thread, stream })
+    }
+}
+
+/// The CSV dialect of a log.
+pub fn dialect(delimiter: u8) -> ReaderBuilder {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true);
+    builder
+}
+
+fn split(line: &[u8], delimiter: u8) -> ByteRecord {
+    let mut reader = dialect(delimiter).from_reader(line);
+    reader.byte_records().find_map(Result::ok).unwrap_or_default()
+}
+
+/// Ignores letter case and punctuation, and the endings of `Size (bytes)` and `thread_id`.
+fn is_named(cell: &[u8], name: &str) -> bool {
+    let letters = cell.iter().filter(|byte| byte.is_ascii_alphanumeric());
+    let letters = letters.map(u8::to_ascii_lowercase).collect::<Vec<_>>();
+    let bare = letters.strip_suffix(b"bytes").or(letters.strip_suffix(b"id")).unwrap_or(&letters);
+    bare.eq_ignore_ascii_case(name.as_bytes())
+}

@@ -1,0 +1,46 @@
+//! Reads an allocation log in RMM's format, in the shapes that logs take on their way to us.
+//!
+//! Each layer feeds the next: `lines` decodes bytes, `columns` finds the header, `rows` reads
+//! cells (with `cells`), and `pairing` matches frees to allocations. None holds more than the live
+//! blocks, the streams' names and a bounded look ahead.
+
+mod cells;
+mod columns;
+mod lines;
+mod pairing;
+mod rows;
+mod streams;
+#[cfg(test)]
+mod tests;
+mod warnings;
+
+pub use pairing::Reader;
+pub use streams::LEGACY_STREAM;
+pub use warnings::Warning;
+
+/// One thing for a replay to do.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Step {
+    /// The line of the log, from 1.
+    pub line: u64,
+    pub action: Action,
+    /// The size that was requested.
+    pub bytes: u64,
+    /// Streams are numbered from 0, which is [`LEGACY_STREAM`].
+    pub stream: usize,
+}
+
+/// A `slot` names a block while it is live. Slots are reused, so they index a dense table.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Action {
+    Allocate {
+        slot: usize,
+    },
+    Free {
+        slot: usize,
+    },
+    /// A request for zero bytes, which gave a null pointer.
+    Nothing,
+    /// A request that failed in the recorded program.
+    Failure,
+}

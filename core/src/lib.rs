@@ -9,6 +9,8 @@ extern crate std;
 mod config;
 pub mod driver;
 mod error;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod stats;
 mod sync;
 

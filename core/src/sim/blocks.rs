@@ -1,0 +1,329 @@
+//! The checker's rules for allocators: who may be given memory, and when it may be given back.
+//!
+//! A free or a declared use leaves a *claim* on the block's bytes, as if a kernel had touched them
+//! just before. Whoever gets the bytes next must be ordered after every claim. Mapped memory is
+//! shadowed twice: by address, for unmapping, and by page, for reuse through any mapping.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::vec::Vec;
+
+use super::clock::{Stamp, Timeline, View};
+use super::hazard::HazardKind;
+use super::shadow::{Action, Cell, Owner, Party, Role, Touch};
+use super::state::{Outcome, State};
+use crate::driver::{BlockEvent, FreedAfter, Memory, Stream};
+
+pub(super) struct Block {
+    pub(super) bytes: u64,
+    /// Tells it from later blocks at its address.
+    pub(super) serial: u64,
+    memory: Memory,
+    home: usize,
+    /// The places in the shadow of the pages behind it.
+    pages: Vec<Range<u64>>,
+    origin: Option<(Party, Arc<Timeline>)>,
+    /// The capture in which it was allocated.
+    born_in: Option<u64>,
+    /// The claims that it will leave when it is freed.
+    pub(super) claims: Vec<Touch>,
+}
+
+impl Block {
+    fn spans(&self, address: u64) -> impl Iterator<Item = Range<u64>> {
+        std::iter::once(address..address + self.bytes).chain(self.pages.iter().cloned())
+    }
+
+    fn add_claim(&mut self, claim: Touch) {
+        let timeline = claim.stamp.timeline.id;
+        let is_outdone = |old: &Stamp| old.timeline.id == timeline && old.time <= claim.stamp.time;
+        self.claims.retain(|old| !old.stamp.is_known() && !is_outdone(&old.stamp));
+        self.claims.push(claim);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Blocks {
+    pub(super) live: BTreeMap<u64, Block>,
+    /// Blocks that a reset took away, whose late free is no fault.
+    lost: BTreeSet<u64>,
+}
+
+/// The first thing found wrong in a range.
+enum Conflict {
+    Live(u64),
+    Pending(Action),
+}
+
+fn find_conflict(cell: &Cell, matters: impl Fn(&Touch) -> bool) -> Option<Conflict> {
+    if let Owner::Block(other) = cell.owner {
+        return Some(Conflict::Live(other));
+    }
+    let pending = || cell.touches.iter().filter(|touch| matters(touch));
+    let worst = pending().find(|touch| touch.action.role == Role::Hold).or(pending().next());
+    worst.map(|touch| Conflict::Pending(touch.action.clone()))
+}
+
+impl State {
+    /// Takes in a report from an allocator whose home is the context at index `home`.
+    pub(super) fn observe(&mut self, home: usize, event: BlockEvent) -> Outcome<()> {
+        match event {
+            BlockEvent::Allocated { address, bytes, stream, memory } if bytes > 0 => {
+                let stream = stream.map(|s| self.resolve_for_block(s, memory, home)).transpose()?;
+                self.block_allocated(address..address.saturating_add(bytes), stream, memory, home);
+            }
+            BlockEvent::Used { address, stream } => {
+                self.change_block(address, |state, block| {
+                    let stream = state.resolve_for_block(stream, block.memory, block.home)?;
+                    state.claim_on_stream(address, block, Role::Use, stream);
+                    Ok(())
+                })?;
+            }
+            BlockEvent::Freed { address, after, .. } => {
+                self.change_block(address, |state, block| {
+                    state.block_freed(address, block, after)
+                })?;
+                if self.blocks.live.remove(&address).is_none() {
+                    self.blocks.lost.remove(&address);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn resolve_for_block(&mut self, stream: Stream, memory: Memory, home: usize) -> Outcome<u64> {
+        let context = if memory == Memory::Pinned { self.current_context_or(home) } else { home };
+        self.resolve(stream, context)
+    }
+
+    fn change_block(
+        &mut self,
+        address: u64,
+        change: impl FnOnce(&mut Self, &mut Block) -> Outcome<()>,
+    ) -> Outcome<()> {
+        let Some(mut block) = self.blocks.live.remove(&address) else {
+            if address == 0 || self.blocks.lost.contains(&address) {
+                return Ok(());
+            }
+            return self
+                .refuse(HazardKind::Misuse, format_args!("{address:#x}, which is not live"));
+        };
+        let outcome = change(self, &mut block);
+        self.blocks.live.insert(address, block);
+        outcome
+    }
+
+    /// The pages behind a new block, after checking that the allocator's device can use it.
+    fn place_block(&mut self, range: &Range<u64>, memory: Memory, home: usize) -> Vec<Range<u64>> {
+        let (address, bytes) = (range.start, range.end - range.start);
+        let block = format_args!("the block of {bytes} bytes at {address:#x}");
+        if let Some(allocation) = self.allocations.holding(range).filter(|a| a.memory == memory) {
+            allocation.has_blocks = true;
+            if memory == Memory::Device && allocation.context != home {
+                let text = format_args!("{block} was allocated outside its allocator's context");
+                self.hazards.report(HazardKind::WrongContext, text);
+            }
+            return Vec::new();
+        }
+        self.pages.behind(range, Some(self.contexts[home].device)).unwrap_or_else(|| {
+            let text = format_args!("{block} is neither in one allocation nor mapped with access");
+            self.hazards.report(HazardKind::Inaccessible, text);
+            Vec::new()
+        })
+    }
+
+    fn block_allocated(&mut self, range: Range<u64>, on: Option<u64>, memory: Memory, home: usize) {
+        let (address, bytes, serial) = (range.start, range.end - range.start, self.advance());
+        let pages = self.place_block(&range, memory, home);
+        let origin = on.map(|id| (self.party(id), self.stream(id).track.timeline.clone()));
+        let branch = on.and_then(|id| self.live_branch(id));
+        let born_in = branch.map(|branch| branch.capture);
+        // The host writes to pinned memory at once, and a block with no stream is for anyone.
+        let user = on.filter(|_| memory == Memory::Device);
+        let party = user.map_or(Party::Host, |id| self.party(id));
+        let (view, ready) = match (user, branch) {
+            (None, _) => (View::default(), None),
+            (Some(_), Some(branch)) => (View([Some(branch.track.clone()), None]), None),
+            (Some(id), None) => {
+                let stamp = Stamp::new(&self.stream(id).track.timeline, serial);
+                (self.view(id), Some(Touch::new(Role::Allocation, party, stamp)))
+            }
+        };
+        let birth = branch.zip(on).map(|(branch, id)| {
+            Touch::new(Role::Hold, self.party(id), Stamp::new(&branch.track.timeline, serial))
+        });
+        let claims = birth.into_iter().collect();
+        let block = Block { bytes, serial, memory, home, pages, origin, born_in, claims };
+
+        let mut conflict = None;
+        for span in block.spans(address) {
+            self.shadow.update(span, |cell| {
+                let is_pending =
+                    |old: &Touch| old.action.role.is_claim() && !view.follows(&old.stamp);
+                conflict = conflict.take().or_else(|| find_conflict(cell, is_pending));
+                cell.owner = Owner::Block(address);
+                // Earlier accesses stay, so that a caller's own misordering still shows as a race.
+                cell.touches.retain(|old| old.action.role.is_access());
+                cell.touches.extend(ready.clone());
+            });
+        }
+        self.blocks.live.insert(address, block);
+
+        let new = format_args!("the block of {bytes} bytes at {address:#x}");
+        match conflict {
+            None => {}
+            Some(Conflict::Live(other)) => {
+                let text = format_args!("{new} shares memory with the live block at {other:#x}");
+                self.hazards.report(HazardKind::Overlap, text);
+            }
+            Some(Conflict::Pending(old)) => {
+                let kind = match (old.role, born_in) {
+                    (Role::Hold, _) => HazardKind::HeldByGraph,
+                    (_, Some(_)) => HazardKind::PendingInCapture,
+                    (_, None) => HazardKind::UnorderedReuse,
+                };
+                self.hazards.report(kind, format_args!("{new} went to {party} ahead of {old}"));
+            }
+        }
+    }
+
+    /// Makes the block wait for the work now queued on a stream, and for its graph if it has one.
+    fn claim_on_stream(&mut self, address: u64, block: &mut Block, role: Role, stream: u64) {
+        let (time, party) = (self.advance(), self.party(stream));
+        let state = self.stream(stream);
+        let mut outside = Some(state.branch.as_ref().map_or(time, |branch| branch.entered));
+        if let Some(branch) = self.live_branch(stream) {
+            // No branch is ordered after the graph as a whole, so an older block is never reused.
+            let is_native = block.born_in == Some(branch.capture);
+            let timeline = if is_native {
+                &branch.track.timeline
+            } else {
+                self.graph_timeline(branch.capture)
+            };
+            block.add_claim(Touch::new(Role::Hold, party, Stamp::new(timeline, time)));
+            outside = outside.filter(|_| !is_native);
+        }
+        if let Some(time) = outside {
+            block.add_claim(Touch::new(role, party, Stamp::new(&state.track.timeline, time)));
+            self.claim_accesses(address, block, &self.view(stream));
+        }
+    }
+
+    /// Notes that a claim covers the block's accesses that `view` comes after.
+    fn claim_accesses(&mut self, address: u64, block: &Block, view: &View) {
+        for span in block.spans(address).filter(|_| self.has_accesses) {
+            self.shadow.update(span, |cell| {
+                cell.touches.iter_mut().for_each(|old| old.claimed |= view.follows(&old.stamp));
+            });
+        }
+    }
+
+    fn block_freed(&mut self, address: u64, block: &mut Block, after: FreedAfter) -> Outcome<()> {
+        let mut streams = [None; 2];
+        let mut party = Party::Host;
+        match (after, block.origin.clone()) {
+            (FreedAfter::Origin(handle), Some((origin, timeline))) => {
+                party = origin;
+                if self.streams.all.contains_key(&timeline.id) {
+                    streams[0] = Some(timeline.id);
+                } else {
+                    let stamp = Stamp::new(&timeline, self.advance());
+                    block.add_claim(Touch::new(Role::Free, origin, stamp));
+                    self.claim_accesses(address, block, &View::of(timeline.clone()));
+                }
+                if handle == Stream::PER_THREAD {
+                    let own = self.resolve_for_block(handle, block.memory, block.home)?;
+                    streams[1] = Some(own).filter(|&own| own != timeline.id);
+                }
+            }
+            (FreedAfter::Stream(handle) | FreedAfter::Origin(handle), _) => {
+                let stream = self.resolve_for_block(handle, block.memory, block.home)?;
+                (streams[0], party) = (Some(stream), self.party(stream));
+            }
+            (FreedAfter::Everything, _) => {
+                party = Party::Context;
+                let all = self.contexts[block.home].all.clone();
+                let stamp = Stamp::new(&all.timeline, self.advance());
+                block.add_claim(Touch::new(Role::Free, party, stamp));
+                self.claim_accesses(address, block, &View([Some(all), None]));
+            }
+            (FreedAfter::Nothing, _) => {}
+        }
+        for stream in streams.into_iter().flatten() {
+            self.claim_on_stream(address, block, Role::Free, stream);
+        }
+        let captured = streams.into_iter().flatten().any(|id| self.capture_of(id).is_some());
+        self.leave_claims(address, block, party, captured);
+        Ok(())
+    }
+
+    fn leave_claims(&mut self, address: u64, block: &Block, party: Party, captured: bool) {
+        let mut unordered = None;
+        for span in block.spans(address) {
+            self.shadow.update(span, |cell| {
+                cell.owner = Owner::FreedBy(party);
+                cell.touches.retain(|old| old.action.role != Role::Allocation);
+                for at in 0..cell.touches.len() {
+                    let old = &mut cell.touches[at];
+                    if !old.action.role.is_access() || std::mem::replace(&mut old.claimed, true) {
+                        continue;
+                    }
+                    // A captured free cannot wait for outside work, so the allocator must.
+                    if captured {
+                        let claim = Touch::new(Role::Use, old.action.party, old.stamp.clone());
+                        cell.touches.push(claim);
+                    } else {
+                        unordered.get_or_insert_with(|| old.action.clone());
+                    }
+                }
+                cell.touches.extend(block.claims.iter().cloned());
+            });
+        }
+        if let Some(access) = unordered {
+            let free = Action::new(Role::Free, party);
+            let text =
+                format_args!("{free} of the block at {address:#x} is not ordered after {access}");
+            self.hazards.report(HazardKind::UseAfterFree, text);
+        }
+    }
+
+    /// Checks that a range of the shadow can be taken away from one who sees `view`, and forgets
+    /// it. With no view, the call waits for all work itself.
+    pub(super) fn check_release(&mut self, span: Range<u64>, view: Option<View>) {
+        let is_pending = |old: &Touch| match &view {
+            Some(view) => !view.follows(&old.stamp),
+            None => old.action.role == Role::Hold && !old.stamp.is_known(),
+        };
+        let mut conflict = None;
+        self.shadow.clear(span.clone(), |cell| {
+            conflict = conflict.take().or_else(|| find_conflict(cell, is_pending));
+        });
+        let call = format_args!("{} of {:#x}", self.call, span.start);
+        match conflict {
+            None => {}
+            Some(Conflict::Live(block)) => {
+                let text = format_args!("{call} takes memory from the live block at {block:#x}");
+                self.hazards.report(HazardKind::ReleasedInUse, text);
+            }
+            Some(Conflict::Pending(old)) => {
+                let is_held = old.role == Role::Hold;
+                let kind =
+                    if is_held { HazardKind::HeldByGraph } else { HazardKind::ReleasedInUse };
+                self.hazards.report(kind, format_args!("{call} is not ordered after {old}"));
+            }
+        }
+    }
+
+    pub(super) fn lose_blocks_of(&mut self, context: usize) {
+        let Self { blocks: Blocks { live, lost }, shadow, .. } = self;
+        live.retain(|&address, block| {
+            if block.home == context {
+                block.spans(address).for_each(|span| shadow.clear(span, |_| {}));
+                lost.insert(address);
+            }
+            block.home != context
+        });
+    }
+}

@@ -1,0 +1,245 @@
+//! Stream capture: its branches, and the calls that break it.
+
+use std::sync::Arc;
+use std::vec::Vec;
+
+use super::clock::{Mark, Stamp, Timeline, Track};
+use super::graph::GraphState;
+use super::hazard::HazardKind;
+use super::shadow::Shadow;
+use super::state::{Outcome, State};
+use super::streams::Kind;
+use crate::driver::{Capture, CaptureMode, DriverError, DriverResult, GraphToken};
+
+const ILLEGAL_STATE: i32 = 401;
+const UNSUPPORTED: i32 = 900;
+const MERGE: i32 = 902;
+const UNMATCHED: i32 = 903;
+const UNJOINED: i32 = 904;
+pub(super) const ISOLATION: i32 = 905;
+pub(super) const CAPTURED_EVENT: i32 = 907;
+const WRONG_THREAD: i32 = 908;
+
+/// A capture under way. Its id is that of its graph, and of the timeline that holds its branches.
+pub(super) struct CaptureState {
+    mode: CaptureMode,
+    thread: u64,
+    context: usize,
+    /// Stream ids, the one that began it first.
+    members: Vec<u64>,
+    broken_by: Option<&'static str>,
+    /// Its accesses so far, to find races between branches.
+    pub(super) shadow: Shadow,
+}
+
+/// One stream's part in a capture.
+pub(super) struct Branch {
+    pub(super) capture: u64,
+    pub(super) track: Track,
+    /// When the stream entered the capture. Its work before that is outside the graph.
+    pub(super) entered: u64,
+    pub(super) last_work: u64,
+}
+
+impl State {
+    pub(super) fn capture_of(&self, stream: u64) -> Option<u64> {
+        self.stream(stream).branch.as_ref().map(|branch| branch.capture)
+    }
+
+    /// The stream's branch, unless it has none or its capture is broken and will never run.
+    pub(super) fn live_branch(&self, stream: u64) -> Option<&Branch> {
+        let branch = self.stream(stream).branch.as_ref()?;
+        self.captures[&branch.capture].broken_by.is_none().then_some(branch)
+    }
+
+    pub(super) fn graph_timeline(&self, graph: u64) -> &Arc<Timeline> {
+        &self.graphs[&graph].timeline
+    }
+
+    pub(super) fn capture_status(&self, stream: u64) -> Capture {
+        match (self.capture_of(stream), self.live_branch(stream)) {
+            (Some(id), Some(_)) => Capture::Active(id),
+            (Some(_), None) => Capture::Invalidated,
+            (None, _) if self.captures_behind_legacy(stream).next().is_some() => Capture::Implicit,
+            (None, _) => Capture::None,
+        }
+    }
+
+    /// If `stream` is a legacy stream, the captures of the blocking streams in its context.
+    fn captures_behind_legacy(&self, stream: u64) -> impl Iterator<Item = u64> {
+        let stream = self.stream(stream);
+        let is_blocking = |member: &u64| {
+            let member = self.stream(*member);
+            member.kind == Kind::Blocking && member.context == stream.context
+        };
+        self.captures
+            .iter()
+            .filter(move |(_, c)| stream.kind == Kind::Legacy && c.members.iter().any(is_blocking))
+            .map(|(&id, _)| id)
+    }
+
+    /// Breaks the chosen captures, and fails with `code` if there are any.
+    pub(super) fn break_captures(
+        &mut self,
+        code: i32,
+        chosen: impl Fn(u64, &CaptureState) -> bool,
+    ) -> Outcome<()> {
+        let mut outcome = Ok(());
+        for (_, capture) in self.captures.iter_mut().filter(|(id, capture)| chosen(**id, capture)) {
+            self.broken_captures += u64::from(capture.broken_by.is_none());
+            capture.broken_by.get_or_insert(self.call);
+            outcome = Err(code);
+        }
+        outcome
+    }
+
+    pub(super) fn check_capture_allows_work(&mut self, stream: u64) -> Outcome<()> {
+        match self.capture_status(stream) {
+            Capture::Invalidated => Err(DriverError::CAPTURE_INVALIDATED),
+            Capture::Implicit => {
+                let behind: Vec<_> = self.captures_behind_legacy(stream).collect();
+                self.break_captures(DriverError::CAPTURE_IMPLICIT, |id, _| behind.contains(&id))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For a call that no capturing stream survives.
+    pub(super) fn forbid_capture_of(&mut self, stream: u64) -> Outcome<()> {
+        self.check_capture_allows_work(stream)?;
+        let own = self.capture_of(stream);
+        self.break_captures(UNSUPPORTED, |id, _| Some(id) == own)
+    }
+
+    /// For a call on a whole context, which no capture in it survives, whatever the modes.
+    pub(super) fn forbid_capture_in(&mut self, context: usize) -> Outcome<()> {
+        self.break_captures(UNSUPPORTED, |_, capture| capture.context == context)
+    }
+
+    /// For a call that CUDA counts as potentially unsafe, which only a relaxed mode permits.
+    pub(super) fn check_capture_mode(&mut self) -> Outcome<()> {
+        let (serial, mode) = (self.thread().serial, self.thread().mode);
+        self.break_captures(UNSUPPORTED, |_, capture| {
+            if capture.thread == serial {
+                mode != CaptureMode::RELAXED && capture.mode != CaptureMode::RELAXED
+            } else {
+                mode == CaptureMode::GLOBAL && capture.mode == CaptureMode::GLOBAL
+            }
+        })
+    }
+
+    pub(super) fn begin_capture(&mut self, stream: u64, mode: CaptureMode) -> Outcome<()> {
+        let context = self.stream(stream).context;
+        self.check_working(context)?;
+        if self.stream(stream).kind == Kind::Legacy {
+            return Err(UNSUPPORTED);
+        }
+        if self.capture_of(stream).is_some() {
+            return Err(ILLEGAL_STATE);
+        }
+        let (id, thread) = (self.advance(), self.thread().serial);
+        let (members, shadow) = Default::default();
+        self.graphs.insert(id, GraphState::new(id));
+        let capture = CaptureState { mode, thread, context, members, broken_by: None, shadow };
+        self.captures.insert(id, capture);
+        self.enter_capture(stream, id);
+        Ok(())
+    }
+
+    fn enter_capture(&mut self, stream: u64, capture: u64) {
+        let entered = self.advance();
+        let track = Track::new(entered, [Some(self.graph_timeline(capture)), None]);
+        self.stream_mut(stream).branch = Some(Branch { capture, track, entered, last_work: 0 });
+        self.captures.entry(capture).and_modify(|capture| capture.members.push(stream));
+    }
+
+    /// Waits for a mark made in `capture`, which draws the stream into that capture.
+    pub(super) fn wait_in_capture(
+        &mut self,
+        stream: u64,
+        capture: u64,
+        mark: &Mark,
+    ) -> Outcome<()> {
+        if !self.captures.contains_key(&capture) {
+            return Err(DriverError::INVALID_VALUE);
+        }
+        match self.capture_of(stream) {
+            Some(own) if own != capture => {
+                return self.break_captures(MERGE, |id, _| id == own || id == capture);
+            }
+            None if self.stream(stream).kind == Kind::Legacy => {
+                return self.break_captures(DriverError::CAPTURE_IMPLICIT, |id, _| id == capture);
+            }
+            None => self.enter_capture(stream, capture),
+            Some(_) => {}
+        }
+        if let Some(branch) = &mut self.stream_mut(stream).branch {
+            branch.track.wait(mark);
+        }
+        Ok(())
+    }
+
+    /// Ends a capture, and gives the id of its graph with one reference to it.
+    pub(super) fn end_capture(&mut self, stream: u64) -> DriverResult<u64> {
+        let call = self.call;
+        let id = self.capture_of(stream).ok_or(DriverError::new(call, ILLEGAL_STATE))?;
+        let thread = self.thread().serial;
+        let capture = &self.captures[&id];
+        if capture.members[0] != stream {
+            return Err(DriverError::new(call, UNMATCHED));
+        }
+        if capture.thread != thread && capture.mode != CaptureMode::RELAXED {
+            return Err(DriverError::new(call, WRONG_THREAD));
+        }
+        let branches = || capture.members.iter().flat_map(|&member| &self.stream(member).branch);
+        let joined = branches().next().is_some_and(|trunk| {
+            let last_work = |branch: &Branch| Stamp::new(&branch.track.timeline, branch.last_work);
+            branches().all(|branch| trunk.track.follows(&last_work(branch)))
+        });
+        let failure = match capture.broken_by {
+            Some(culprit) => Some(DriverError::new(culprit, DriverError::CAPTURE_INVALIDATED)),
+            None => (!joined).then_some(DriverError::new(call, UNJOINED)),
+        };
+        self.close_capture(id);
+        failure.inspect(|_| self.drop_graph_reference(id)).map_or(Ok(id), Err)
+    }
+
+    fn close_capture(&mut self, id: u64) {
+        for member in self.captures.remove(&id).into_iter().flat_map(|capture| capture.members) {
+            self.stream_mut(member).branch = None;
+        }
+    }
+
+    /// Takes a stream that is being destroyed out of its capture, which dies with its first stream.
+    pub(super) fn leave_capture(&mut self, stream: u64) {
+        let Some(id) = self.capture_of(stream) else { return };
+        if self.captures[&id].members[0] == stream {
+            self.close_capture(id);
+            self.drop_graph_reference(id);
+        } else {
+            self.captures.entry(id).and_modify(|capture| capture.members.retain(|&m| m != stream));
+        }
+    }
+
+    pub(super) fn abandon_captures_in(&mut self, context: usize) {
+        while let Some(capture) = self.captures.values().find(|c| c.context == context) {
+            self.leave_capture(capture.members[0]);
+        }
+    }
+
+    pub(super) fn attach(&mut self, stream: u64, token: &mut Option<GraphToken>) -> Outcome<()> {
+        match self.capture_status(stream) {
+            Capture::Active(id) => {
+                self.graphs.entry(id).and_modify(|graph| graph.tokens.extend(token.take()));
+                Ok(())
+            }
+            Capture::Invalidated => Err(DriverError::CAPTURE_INVALIDATED),
+            _ => self.refuse(HazardKind::Misuse, "a stream that is not being captured"),
+        }
+    }
+
+    pub(super) fn attached_capture_is_open(&self, context: usize) -> bool {
+        let attached = |id: &u64| !self.graphs[id].tokens.is_empty();
+        self.captures.iter().any(|(id, capture)| capture.context == context && attached(id))
+    }
+}

@@ -1,0 +1,137 @@
+//! Captured graphs, their executables and launches, and the moment when all of those are gone.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::vec::Vec;
+
+use super::Simulator;
+use super::access::Access;
+use super::clock::{Mark, Timeline};
+use super::copy::Transfer;
+use super::schedule::Effect;
+use super::state::{Outcome, State};
+use crate::driver::{GraphToken, Stream};
+
+/// A piece of captured work.
+#[derive(Clone)]
+pub(super) enum Node {
+    /// An access, with the serial of the block that it was meant for.
+    Access(Access, Option<u64>),
+    Copy {
+        to: u64,
+        from: u64,
+        bytes: u64,
+    },
+}
+
+pub(super) struct GraphState {
+    /// Contains its branches. The host learns all of it when the graph is gone.
+    pub(super) timeline: Arc<Timeline>,
+    pub(super) nodes: Vec<Node>,
+    pub(super) tokens: Vec<GraphToken>,
+    /// The capture or the graph, its executables, and its unfinished launches.
+    references: usize,
+    /// The launches that the host does not know to have ended.
+    launches: Vec<Mark>,
+}
+
+impl GraphState {
+    pub(super) fn new(id: u64) -> Self {
+        let (nodes, tokens, launches) = Default::default();
+        Self { timeline: Timeline::new(id, [None, None]), nodes, tokens, references: 1, launches }
+    }
+}
+
+impl State {
+    fn graph_mut(&mut self, id: u64) -> &mut GraphState {
+        self.graphs.get_mut(&id).expect("a graph outlives the references to it")
+    }
+
+    pub(super) fn add_node(&mut self, stream: u64, node: Option<Node>) {
+        let time = self.advance();
+        let Some(branch) = &mut self.stream_mut(stream).branch else { return };
+        branch.last_work = time;
+        let graph = branch.capture;
+        self.graph_mut(graph).nodes.extend(node);
+    }
+
+    pub(super) fn drop_graph_reference(&mut self, id: u64) {
+        self.graph_mut(id).references -= 1;
+        if self.graphs[&id].references == 0
+            && let Some(graph) = self.graphs.remove(&id)
+        {
+            graph.timeline.learn(u64::MAX);
+            // A token's release is the only news of these launches that anybody gets.
+            if !graph.tokens.is_empty() {
+                graph.launches.iter().for_each(Mark::learn);
+            }
+            self.released.extend(graph.tokens);
+        }
+    }
+
+    fn launch_graph(&mut self, id: u64, stream: u64, previous: Option<&Mark>) -> Outcome<Mark> {
+        self.check_usable(stream)?;
+        self.forbid_capture_of(stream)?;
+        self.enqueue(stream, previous, Effect::Nothing);
+        for node in self.graphs[&id].nodes.clone() {
+            match node {
+                Node::Access(access, block) => self.replay_access(stream, id, &access, block),
+                Node::Copy { to, from, bytes } => {
+                    if let Some(transfer) = Transfer::in_place(self, to, from, bytes) {
+                        self.enqueue(stream, None, Effect::Copy(transfer));
+                    }
+                }
+            }
+        }
+        let end = self.enqueue(stream, None, Effect::EndLaunch(id));
+        let graph = self.graph_mut(id);
+        graph.references += 1;
+        graph.launches.retain(|old| !old.stamp.is_known() && old.stamp.timeline.id != stream);
+        graph.launches.push(end.clone());
+        Ok(end)
+    }
+}
+
+/// A captured graph. Dropping it destroys it.
+#[derive(Debug)]
+pub struct Graph {
+    pub(super) simulator: Simulator,
+    pub(super) id: u64,
+}
+
+impl Graph {
+    /// Makes an executable, which can outlive the graph.
+    pub fn instantiate(&self) -> Executable {
+        self.simulator.0.with(|state| state.graph_mut(self.id).references += 1);
+        let graph = Self { simulator: self.simulator.clone(), id: self.id };
+        Executable { graph, last_launch: Mutex::new(None) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        self.simulator.0.step(|state| state.drop_graph_reference(self.id));
+    }
+}
+
+/// A graph that can be launched. Dropping it destroys it; its launches go on.
+pub struct Executable {
+    graph: Graph,
+    last_launch: Mutex<Option<Mark>>,
+}
+
+impl Executable {
+    /// Queues the graph's reads, writes and copies, behind this executable's earlier launches.
+    pub fn launch(&self, stream: Stream) {
+        self.graph.simulator.on_stream("launch of a graph", stream, |state, stream| {
+            let mut last = self.last_launch.lock().unwrap_or_else(PoisonError::into_inner);
+            *last = Some(state.launch_graph(self.graph.id, stream, last.as_ref())?);
+            Ok(())
+        });
+    }
+}
+
+impl std::fmt::Debug for Executable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Executable").field("graph", &self.graph.id).finish_non_exhaustive()
+    }
+}

@@ -79,7 +79,9 @@ impl State {
     fn whole_pages(&mut self, address: u64, bytes: u64) -> Outcome<Range<u64>> {
         let granularity = self.page_granularity()?;
         match address.checked_add(bytes) {
-            Some(end) if bytes > 0 && (address | bytes) % granularity == 0 => Ok(address..end),
+            Some(end) if bytes > 0 && (address | bytes).is_multiple_of(granularity) => {
+                Ok(address..end)
+            }
             _ => {
                 self.refuse(Misuse, format_args!("{bytes} bytes at {address:#x}: not whole pages"))
             }

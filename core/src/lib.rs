@@ -6,15 +6,25 @@ extern crate alloc;
 #[cfg(any(feature = "std", test, loom))]
 extern crate std;
 
+mod allocator;
+mod cache;
 mod config;
 pub mod driver;
 mod error;
+mod gateway;
+mod heap;
+mod message;
+mod order;
+mod pages;
+mod process;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod stats;
 mod sync;
 
+pub use allocator::{Allocator, OutOfMemoryHandler};
 pub use config::{Backing, Config, Limit, Policy};
 pub use driver::{Memory, Stream};
 pub use error::{Bytes, Error, OutOfMemory};
+pub use message::{MessageSink, report, set_message_sink};
 pub use stats::{RangeInfo, RangeState, SegmentInfo, Snapshot, Stats, StreamInfo};

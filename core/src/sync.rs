@@ -3,6 +3,8 @@
 pub(crate) use imp::*;
 // Only ever initialised under the heap's lock, so loom need not see it.
 pub(crate) use spin::Once;
+// For statics, which loom cannot model.
+pub(crate) use spin::mutex::SpinMutex as StaticLock;
 
 #[cfg(not(loom))]
 mod imp {
@@ -77,3 +79,24 @@ mod imp {
 /// Keeps a value on cache lines of its own; x86 prefetches them in pairs.
 #[repr(align(128))]
 pub(crate) struct Padded<T>(pub(crate) T);
+
+/// A number that one lock guards, but that must be reachable without it: a field of a shared
+/// record, or a statistic. It orders nothing, so loom need not explore it.
+#[derive(Default)]
+pub(crate) struct Word(core::sync::atomic::AtomicU64);
+
+impl Word {
+    pub(crate) const fn new(value: u64) -> Self {
+        Self(core::sync::atomic::AtomicU64::new(value))
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&self, value: u64) {
+        self.0.store(value, Ordering::Relaxed);
+    }
+}

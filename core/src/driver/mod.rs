@@ -1,5 +1,6 @@
 //! The [`Driver`] trait: everything that the allocator asks of CUDA, or of a stand-in for it.
 
+mod boxed;
 mod types;
 
 pub use types::{

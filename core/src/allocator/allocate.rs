@@ -1,0 +1,348 @@
+//! Allocation: the warm hit, and the search of memory that is already reserved.
+
+use super::Allocator;
+use super::admission::{Caller, Named};
+use super::central::{MAX_ROUNDED, kind_of};
+use super::grow::Growth;
+use super::pressure::Relief;
+use super::visit::Visit;
+use crate::cache::{LaneGuard, MAX_BINNED, Origin, class_of};
+use crate::config::Policy;
+use crate::driver::{BlockEvent, Driver, Stream};
+use crate::error::Error;
+use crate::gateway::Identity;
+use crate::heap::{Fit, GRANULE, Id, Kind};
+use crate::order::{CLEAN, Role};
+
+/// How many more blocks of its size a pinned lane takes on a miss, at most.
+const REFILL: usize = 7;
+
+pub(super) struct Request {
+    pub(super) caller: Caller,
+    /// As requested.
+    pub(super) bytes: u64,
+    /// As it will be carved.
+    pub(super) size: u64,
+    pub(super) alignment: u64,
+    /// Set when memory is short: searches then miss nothing, whatever they cost.
+    pub(super) is_pressed: bool,
+    /// For `reserve`: the memory is found, and left idle.
+    pub(super) is_rehearsal: bool,
+}
+
+impl Request {
+    /// The size of a range that fits wherever it starts.
+    pub(super) fn span(&self) -> u64 {
+        self.size.saturating_add(self.alignment - GRANULE)
+    }
+
+    pub(super) fn kind(&self) -> Kind {
+        if self.is_rehearsal { Kind::Large } else { kind_of(self.span()) }
+    }
+}
+
+#[inline(always)]
+fn checked_alignment(alignment: usize) -> Result<u64, Error> {
+    if alignment & alignment.wrapping_sub(1) != 0 {
+        return Err(Error::InvalidAlignment(alignment as u64));
+    }
+    Ok((alignment as u64).max(GRANULE))
+}
+
+impl<D: Driver> Allocator<D> {
+    /// Allocates memory for the stream's next work, aligned to 256. Zero bytes gives address 0.
+    ///
+    /// Other streams must be ordered after this one before they use it, as with `cudaMallocAsync`.
+    /// Pinned memory is ready for the host and for every stream.
+    #[inline(always)]
+    pub fn allocate(&self, bytes: usize, stream: Stream) -> Result<u64, Error> {
+        self.allocate_aligned(bytes, 0, stream)
+    }
+
+    /// As [`allocate`](Self::allocate), with an alignment that is a power of two, or 0 for 256.
+    #[inline(always)]
+    pub fn allocate_aligned(
+        &self,
+        bytes: usize,
+        alignment: usize,
+        stream: Stream,
+    ) -> Result<u64, Error> {
+        self.serve(
+            #[inline(always)]
+            || {
+                let (bytes, alignment) = (bytes as u64, checked_alignment(alignment)?);
+                if bytes == 0 {
+                    return Ok(0);
+                }
+                let identity = self.gateway.identify(stream)?;
+                let Identity::Stream(key) = identity else {
+                    return self.allocate_without_lane(bytes, alignment, stream, identity);
+                };
+                let Some(mut lane) = self.lanes.lock(key) else {
+                    return self.allocate_without_lane(bytes, alignment, stream, identity);
+                };
+                if bytes <= MAX_BINNED
+                    && let Some((id, block)) = lane.unbin(
+                        &self.blocks,
+                        class_of(bytes).0,
+                        self.carved_size(bytes),
+                        alignment,
+                    )
+                {
+                    let address = block.address.get();
+                    let is_high = lane.lend(id, block, bytes, Origin { handle: stream.raw(), key });
+                    if is_high | self.is_observed {
+                        self.finish_hit(lane, is_high, address, bytes, stream);
+                    }
+                    return Ok(address);
+                }
+                self.allocate_missed(lane, bytes, alignment, stream)
+            },
+        )
+    }
+
+    /// Allocates memory that is ready for every stream at once, as `cudaMalloc` does.
+    pub fn allocate_sync(&self, bytes: usize, alignment: usize) -> Result<u64, Error> {
+        self.serve(|| {
+            let alignment = checked_alignment(alignment)?;
+            if bytes == 0 {
+                return Ok(0);
+            }
+            self.notice_reset()?;
+            self.obtain(self.request(Caller::Anyone, bytes as u64, alignment), None)
+        })
+    }
+
+    /// Takes memory from the driver now, so that later requests that add up to `bytes` need not.
+    /// It does nothing under a policy other than [`Policy::Cache`].
+    pub fn reserve(&self, bytes: u64) -> Result<(), Error> {
+        self.serve(|| {
+            if bytes == 0 || self.config.policy != Policy::Cache {
+                return Ok(());
+            }
+            self.notice_reset()?;
+            self.central().has_reserved = true;
+            let request =
+                Request { is_rehearsal: true, ..self.request(Caller::Anyone, bytes, GRANULE) };
+            self.obtain(request, None).map(drop)
+        })
+    }
+
+    #[inline(always)]
+    fn carved_size(&self, bytes: u64) -> u64 {
+        if bytes <= self.rounds_up_to.get() {
+            class_of(bytes).1
+        } else {
+            // Saturating, so that a size near the top stays too large and is refused.
+            bytes.saturating_add(GRANULE - 1) & !(GRANULE - 1)
+        }
+    }
+
+    #[inline]
+    fn request(&self, caller: Caller, bytes: u64, alignment: u64) -> Request {
+        // The sanitizer sees an overrun only if the driver's allocation ends where the block does.
+        let size =
+            if self.config.policy == Policy::Direct { bytes } else { self.carved_size(bytes) };
+        Request { caller, bytes, size, alignment, is_pressed: false, is_rehearsal: false }
+    }
+
+    #[cold]
+    fn finish_hit(&self, lane: LaneGuard, is_high: bool, address: u64, bytes: u64, stream: Stream) {
+        if is_high {
+            Visit::of_lane(self, lane).sample_peaks();
+        } else {
+            drop(lane);
+        }
+        if self.is_observed {
+            let (stream, memory) = (Some(stream), self.memory());
+            self.observe(BlockEvent::Allocated { address, bytes, stream, memory });
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_missed(
+        &self,
+        lane: LaneGuard,
+        bytes: u64,
+        alignment: u64,
+        stream: Stream,
+    ) -> Result<u64, Error> {
+        let (key, context) = (lane.key, lane.context);
+        if !self.is_at_home(&lane) {
+            drop(lane);
+            return self.allocate_without_lane(bytes, alignment, stream, Identity::Stream(key));
+        }
+        let request =
+            self.request(Caller::Stream(Named { stream, key, context }), bytes, alignment);
+        self.obtain(request, Some(lane))
+    }
+
+    #[cold]
+    fn allocate_without_lane(
+        &self,
+        bytes: u64,
+        alignment: u64,
+        stream: Stream,
+        identity: Identity,
+    ) -> Result<u64, Error> {
+        let caller = self.resolve(stream, identity)?;
+        let is_foreign =
+            caller.named().is_some_and(|named| named.context.handle != self.gateway.home);
+        if is_foreign && !self.is_pinned() {
+            return Err(Error::ForeignStream);
+        }
+        self.obtain(self.request(caller, bytes, alignment), None)
+    }
+
+    #[inline]
+    fn obtain(&self, mut request: Request, lane: Option<LaneGuard>) -> Result<u64, Error> {
+        let visit = match lane {
+            Some(lane) => Visit::of_lane(self, lane),
+            None => self.visit(request.caller)?,
+        };
+        let result =
+            if request.bytes > visit.central.ceiling() || request.alignment > self.total_bytes {
+                drop(visit);
+                Err(self.out_of_memory(&request))
+            } else if let Some(address) = self.search(visit, &request)? {
+                Ok(address)
+            } else {
+                self.obtain_with_effort(&mut request)
+            };
+        if self.is_observed && !request.is_rehearsal {
+            let (bytes, memory) = (request.bytes, self.memory());
+            let stream = request.caller.named().map(|named| named.stream);
+            match result {
+                Ok(address) => {
+                    self.observe(BlockEvent::Allocated { address, bytes, stream, memory })
+                }
+                Err(Error::OutOfMemory(_)) => self.observe(BlockEvent::Refused { bytes, stream }),
+                Err(_) => {}
+            }
+        }
+        result
+    }
+
+    /// The steps after a miss, the cheapest first, with a search after each.
+    #[inline(never)]
+    fn obtain_with_effort(&self, request: &mut Request) -> Result<u64, Error> {
+        if self.poll()?
+            && let Some(address) = self.search(self.visit(request.caller)?, request)?
+        {
+            return Ok(address);
+        }
+        self.spill_own(request)?;
+        let mut relief = Relief::default();
+        loop {
+            if let Some(address) = self.search(self.visit(request.caller)?, request)? {
+                return Ok(address);
+            }
+            match self.grow(request)? {
+                Growth::Served(address) => return Ok(address),
+                Growth::Again => {}
+                Growth::Short(shortfall) => self.relieve(request, &mut relief, shortfall)?,
+            }
+        }
+    }
+
+    /// Lets the caller's own idle blocks join their neighbours before any growth.
+    fn spill_own(&self, request: &Request) -> Result<(), Error> {
+        let Caller::Stream(named) = request.caller else { return Ok(()) };
+        let mut visit = self.visit(request.caller)?;
+        if visit.central.is_roomy() && request.size <= MAX_ROUNDED && !self.is_pinned() {
+            // Emptying the bins that are in use would only trade this miss for many more.
+            visit.flush(0, true);
+            visit.lane.iter_mut().for_each(|lane| lane.bins.age());
+            return Ok(());
+        }
+        visit.flush_all();
+        if let Some(seal) = visit.seal() {
+            self.record(visit, seal, named);
+            self.poll()?;
+        }
+        Ok(())
+    }
+
+    /// Serves the request from what the caller may have now, if that is possible.
+    #[inline]
+    fn search(&self, mut visit: Visit<D>, request: &Request) -> Result<Option<u64>, Error> {
+        if self.config.policy == Policy::Direct || self.uses_pool(request) && !request.is_pressed {
+            return Ok(None);
+        }
+        if request.size > MAX_ROUNDED {
+            // Large blocks lie in bins only for a repeat of their size. A best fit must see them.
+            visit.flush(class_of(MAX_ROUNDED).0 + 1, false);
+        }
+        let (line, central) = (visit.reusable(), &mut *visit.central);
+        let is_ghost = |address| self.is_ghost(address);
+        let avoid = (central.ghosts != 0).then_some(&is_ghost as &dyn Fn(u64) -> bool);
+        let fit = Fit { size: request.size, alignment: request.alignment, avoid };
+        let (kind, thorough, order) = (request.kind(), request.is_pressed, &mut central.order);
+        let other_kind = if kind == Kind::Small { Kind::Large } else { Kind::Small };
+        let may_cross = thorough || central.has_reserved && kind == Kind::Small;
+        let found = (order.find(line, kind, &fit, thorough))
+            .or_else(|| may_cross.then(|| order.find(line, other_kind, &fit, thorough)).flatten())
+            .or_else(|| order.join_run(line, kind, &fit, thorough));
+        found.map(|(range, start)| self.hand_out(visit, request, range, start)).transpose()
+    }
+
+    /// Whether a block from before a reset has this address, which lies in a free range. A new
+    /// block there could not be told from it when the old one is freed.
+    pub(super) fn is_ghost(&self, address: u64) -> bool {
+        self.table.find(&self.blocks, address).is_some()
+    }
+
+    /// Gives the caller the part of a free range that begins at `start`.
+    #[inline]
+    pub(super) fn hand_out(
+        &self,
+        mut visit: Visit<D>,
+        request: &Request,
+        range: Id,
+        start: u64,
+    ) -> Result<u64, Error> {
+        if request.is_rehearsal {
+            return Ok(start);
+        }
+        // Two splits and a hold.
+        visit.central.order.heap.reserve(3)?;
+        let source = visit.central.order.heap[range].tag.line;
+        let (id, block) = visit.carve(range, start, request.size)?;
+        visit.lend(id, block, request.bytes, request.caller.origin());
+        match (request.caller, &visit.lane) {
+            (Caller::Stream(named), Some(lane)) => {
+                let index = lane.index;
+                visit.central.seats[index].has_reused |= source != CLEAN;
+                if self.is_pinned() {
+                    refill(&mut visit, request);
+                }
+                if let Some(seal) = visit.seal_if_due() {
+                    self.record(visit, seal, named);
+                }
+            }
+            (Caller::Branch(_), _) => {
+                let line = visit.line;
+                visit.central.order.hold(id, line, Role::BirthHold);
+            }
+            _ => {}
+        }
+        Ok(start)
+    }
+}
+
+/// A pinned lane cannot reuse what it frees, so its hits come from clean blocks taken in advance.
+fn refill<D: Driver>(visit: &mut Visit<D>, request: &Request) {
+    let fit = Fit::aligned(request.size, request.alignment);
+    for _ in 0..REFILL {
+        let Some(lane) = &visit.lane else { return };
+        let half = visit.central.seats[lane.index].threshold / 2;
+        if lane.slot.binned.get() + request.size > half || visit.central.ghosts != 0 {
+            return;
+        }
+        let order = &mut visit.central.order;
+        let Some((range, start)) = order.find(CLEAN, request.kind(), &fit, false) else { return };
+        let carved = order.heap.reserve(2).and_then(|()| visit.carve(range, start, request.size));
+        let (Ok((id, block)), Some(lane)) = (carved, &mut visit.lane) else { return };
+        lane.bin(class_of(request.size).0, id, block);
+    }
+}

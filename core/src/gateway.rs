@@ -1,0 +1,242 @@
+//! The etiquette of calling the driver: who a stream is, which context must be current, and which
+//! calls would break a graph capture. Whatever it changes, it changes back (promise 7).
+
+use crate::driver::{
+    Capture, CaptureMode, Context, Driver, DriverError, DriverResult, Event, Memory, Stream,
+};
+
+/// Tells a stream, or one branch of a capture, from every other that has ever existed.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) struct StreamKey {
+    /// A stream's id; for a default stream, its context's; for a branch, the capture's.
+    pub(crate) id: u64,
+    pub(crate) scope: u64,
+}
+
+impl StreamKey {
+    const EXPLICIT: u64 = 0;
+    const LEGACY: u64 = 1;
+    /// Joined with a thread's serial number.
+    const THREAD: u64 = 1 << 62;
+    /// Joined with a handle, or with a thread's scope.
+    const BRANCH: u64 = 1 << 63;
+
+    pub(crate) const NONE: Self = Self { id: 0, scope: 2 };
+
+    /// The id of the capture, if this is a branch of one.
+    pub(crate) fn capture(self) -> Option<u64> {
+        (self.scope & Self::BRANCH != 0).then_some(self.id)
+    }
+
+    /// The thread, if this is a per-thread stream or a branch on one.
+    pub(crate) fn thread(self) -> Option<u64> {
+        (self.scope & Self::THREAD != 0).then_some(self.scope & !Self::BRANCH)
+    }
+
+    /// Never 0, and well mixed in its high bits.
+    #[inline(always)]
+    pub(crate) fn hash(self) -> u64 {
+        self.id.wrapping_add(self.scope.rotate_left(20)).wrapping_mul(0x9E37_79B9_7F4A_7C15) | 1
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) enum Identity {
+    Stream(StreamKey),
+    Capturing(StreamKey),
+    /// In a capture that has failed, where the stream's id cannot be asked for.
+    Invalidated,
+}
+
+/// One life of a context: a reset keeps the handle and changes the id.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) struct ContextLife {
+    pub(crate) handle: Context,
+    pub(crate) id: u64,
+}
+
+pub(crate) struct Gateway<D> {
+    pub(crate) driver: D,
+    pub(crate) home: Context,
+    pub(crate) memory: Memory,
+}
+
+/// Restores the thread's context and capture mode when dropped.
+pub(crate) struct Scope<'a, D: Driver> {
+    driver: &'a D,
+    pushed: bool,
+    mode: Option<CaptureMode>,
+}
+
+impl<D: Driver> Scope<'_, D> {
+    fn relax(mut self) -> DriverResult<Self> {
+        self.mode = Some(self.driver.exchange_capture_mode(CaptureMode::RELAXED)?);
+        Ok(self)
+    }
+}
+
+impl<D: Driver> Drop for Scope<'_, D> {
+    fn drop(&mut self) {
+        // These undo calls that have just succeeded, so a failure leaves nothing else to try.
+        if let Some(mode) = self.mode {
+            let _ = self.driver.exchange_capture_mode(mode);
+        }
+        if self.pushed {
+            let _ = self.driver.pop_context();
+        }
+    }
+}
+
+impl<D: Driver> Gateway<D> {
+    pub(crate) fn new(driver: D, memory: Memory) -> DriverResult<Self> {
+        Ok(Self { home: driver.open_context()?, driver, memory })
+    }
+
+    #[inline(always)]
+    pub(crate) fn identify(&self, stream: Stream) -> DriverResult<Identity> {
+        if stream == Stream::LEGACY {
+            // It can never be captured, and asking for its id would break another's capture.
+            let id = self.life_of(self.context_of(stream)?)?.id;
+            Ok(Identity::Stream(StreamKey { id, scope: StreamKey::LEGACY }))
+        } else if stream == Stream::PER_THREAD {
+            self.identify_per_thread()
+        } else {
+            self.ask(stream, stream.raw(), || self.explicit_key(stream))
+        }
+    }
+
+    /// Asks for the capture state first, because asking a capturing stream for its id breaks it.
+    #[inline(always)]
+    fn ask(
+        &self,
+        stream: Stream,
+        branch: u64,
+        key: impl FnOnce() -> DriverResult<StreamKey>,
+    ) -> DriverResult<Identity> {
+        Ok(match self.driver.capture(stream)? {
+            Capture::None | Capture::Implicit => Identity::Stream(key()?),
+            Capture::Active(id) => {
+                Identity::Capturing(StreamKey { id, scope: StreamKey::BRANCH | branch })
+            }
+            Capture::Invalidated => Identity::Invalidated,
+        })
+    }
+
+    #[inline(always)]
+    fn explicit_key(&self, stream: Stream) -> DriverResult<StreamKey> {
+        Ok(StreamKey { id: self.driver.stream_id(stream)?, scope: StreamKey::EXPLICIT })
+    }
+
+    #[inline(never)]
+    fn identify_per_thread(&self) -> DriverResult<Identity> {
+        let stream = Stream::PER_THREAD;
+        let life = self.life_of(self.context_of(stream)?)?;
+        let _scope = self.make_current(life.handle)?;
+        match self.driver.thread_serial() {
+            Some(serial) => {
+                let scope = StreamKey::THREAD | serial;
+                self.ask(stream, scope, || Ok(StreamKey { id: life.id, scope }))
+            }
+            None => self.ask(stream, stream.raw(), || self.explicit_key(stream)),
+        }
+    }
+
+    /// Pinned memory has no device of its own, so its default streams are the current context's.
+    #[inline(always)]
+    pub(crate) fn context_of(&self, stream: Stream) -> DriverResult<Context> {
+        if !stream.is_default() {
+            self.driver.stream_context(stream)
+        } else if self.memory == Memory::Pinned {
+            Ok(self.driver.current_context()?.unwrap_or(self.home))
+        } else {
+            Ok(self.home)
+        }
+    }
+
+    /// The context's present life. The home context is revived if a reset left it inactive.
+    #[inline(always)]
+    pub(crate) fn life_of(&self, handle: Context) -> DriverResult<ContextLife> {
+        let id = self.driver.context_id(handle).or_else(|error| self.revive(handle, error))?;
+        Ok(ContextLife { handle, id })
+    }
+
+    #[cold]
+    fn revive(&self, context: Context, error: DriverError) -> DriverResult<u64> {
+        if context != self.home || !error.means_context_gone() {
+            return Err(error);
+        }
+        self.driver.context_id(self.driver.open_context()?)
+    }
+
+    /// Whether the life goes on. If not, its work, events and plain memory are gone.
+    #[inline]
+    pub(crate) fn is_alive(&self, life: ContextLife) -> DriverResult<bool> {
+        match self.driver.context_id(life.handle) {
+            Ok(id) => Ok(id == life.id),
+            Err(error) if error.means_context_gone() => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn unchanged(&self) -> Scope<'_, D> {
+        Scope { driver: &self.driver, pushed: false, mode: None }
+    }
+
+    fn make_current(&self, context: Context) -> DriverResult<Scope<'_, D>> {
+        let mut scope = self.unchanged();
+        if self.driver.current_context()? != Some(context) {
+            self.driver.push_context(context)?;
+            scope.pushed = true;
+        }
+        Ok(scope)
+    }
+
+    /// For calls that would break another thread's global-mode capture.
+    pub(crate) fn relaxed(&self) -> DriverResult<Scope<'_, D>> {
+        self.unchanged().relax()
+    }
+
+    /// For calls that act on the current context.
+    pub(crate) fn enter(&self, context: Context) -> DriverResult<Scope<'_, D>> {
+        self.make_current(context)?.relax()
+    }
+
+    /// Runs `call` in the home context.
+    pub(crate) fn at_home<T>(&self, call: impl FnOnce(&D) -> DriverResult<T>) -> DriverResult<T> {
+        let _scope = self.enter(self.home)?;
+        call(&self.driver)
+    }
+
+    /// Runs `call`, which queues something on `stream`, a stream of `context`. It is refused with
+    /// [`DriverError::CAPTURE_IMPLICIT`] if it would break a capture on a blocking stream.
+    pub(crate) fn on_stream<T>(
+        &self,
+        stream: Stream,
+        context: Context,
+        call: impl FnOnce(&D) -> DriverResult<T>,
+    ) -> DriverResult<T> {
+        let _scope = if stream.is_default() { Some(self.make_current(context)?) } else { None };
+        if stream == Stream::LEGACY && self.driver.capture(stream)? == Capture::Implicit {
+            return Err(DriverError::new(
+                "a call on the legacy stream",
+                DriverError::CAPTURE_IMPLICIT,
+            ));
+        }
+        call(&self.driver)
+    }
+
+    pub(crate) fn create_event(&self, context: Context) -> DriverResult<Event> {
+        let _scope = self.enter(context)?;
+        self.driver.create_event()
+    }
+
+    /// Whether a context-wide fence would break a capture that can be seen from here.
+    pub(crate) fn capture_is_open(&self, context: Context) -> DriverResult<bool> {
+        if self.driver.attached_capture_is_open(context) {
+            return Ok(true);
+        }
+        // The legacy stream's state tells of a capture on any blocking stream.
+        let _scope = self.make_current(context)?;
+        Ok(self.driver.capture(Stream::LEGACY)? == Capture::Implicit)
+    }
+}

@@ -1,0 +1,76 @@
+//! The two-level segregated index of one pool's free ranges: which list a size belongs to, and
+//! which lists are not empty.
+
+use super::{GRANULE, Id, Kind, NIL};
+
+const COLUMN_BITS: u32 = 5;
+const COLUMNS: usize = 1 << COLUMN_BITS;
+const ROWS: usize = 64;
+
+/// A list's position: `row * COLUMNS + column`. Within a kind, a later list has larger ranges.
+pub(super) type Bucket = usize;
+
+impl Kind {
+    /// The kinds share one table. A size beyond a kind's rows goes in its last list.
+    #[inline(always)]
+    const fn rows(self) -> (usize, usize) {
+        match self {
+            Self::Large => (0, 40),
+            Self::Small => (40, 63),
+            Self::Pooled => (63, ROWS),
+        }
+    }
+
+    /// The list that holds ranges of `size`.
+    #[inline(always)]
+    pub(super) fn bucket(self, size: u64) -> Bucket {
+        let granules = size / GRANULE;
+        let shift = (granules | COLUMNS as u64).ilog2() - COLUMN_BITS;
+        let (first, end) = self.rows();
+        let bucket = (first + shift as usize) * COLUMNS + (granules >> shift) as usize;
+        bucket.min(end * COLUMNS - 1)
+    }
+}
+
+pub(super) struct FreeIndex {
+    pub(super) bytes: u64,
+    /// Bit `r` is set when `columns[r]` is not zero.
+    rows: u64,
+    /// Bit `c` of entry `r` is set when that list is not empty.
+    columns: [u32; ROWS],
+    heads: [Id; ROWS * COLUMNS],
+}
+
+impl FreeIndex {
+    pub(super) const EMPTY: Self =
+        Self { bytes: 0, rows: 0, columns: [0; ROWS], heads: [NIL; ROWS * COLUMNS] };
+
+    #[inline(always)]
+    pub(super) fn head(&self, bucket: Bucket) -> Id {
+        self.heads[bucket % (ROWS * COLUMNS)]
+    }
+
+    #[inline(always)]
+    pub(super) fn set_head(&mut self, bucket: Bucket, head: Id) {
+        let (row, column) = (bucket / COLUMNS % ROWS, bucket % COLUMNS);
+        self.heads[row * COLUMNS + column] = head;
+        let columns = self.columns[row] & !(1 << column) | u32::from(head != NIL) << column;
+        self.columns[row] = columns;
+        self.rows = self.rows & !(1 << row) | u64::from(columns != 0) << row;
+    }
+
+    /// The first list of `kind`, at or after `from`, that is not empty.
+    #[inline(always)]
+    pub(super) fn next_bucket(&self, kind: Kind, from: Bucket) -> Option<Bucket> {
+        let (row, end) = (from / COLUMNS, kind.rows().1);
+        if row >= end {
+            return None;
+        }
+        let here = self.columns[row % ROWS] & (u32::MAX << (from % COLUMNS));
+        if here != 0 {
+            return Some(row * COLUMNS + here.trailing_zeros() as usize);
+        }
+        let row = (self.rows & (u64::MAX << 1 << row)).trailing_zeros() as usize;
+        (row < end).then(|| row * COLUMNS + self.columns[row % ROWS].trailing_zeros() as usize)
+    }
+}

@@ -1,0 +1,334 @@
+//! Address ranges: split, join and best fit, each in constant time.
+//!
+//! The records live on the host and are linked by index. Free ranges are filed in numbered pools;
+//! what a pool means, and when two ranges may be joined, is for the layer above to say.
+
+mod index;
+
+use alloc::vec::Vec;
+use core::ops::{Index, IndexMut};
+
+use crate::error::Error;
+use index::FreeIndex;
+
+/// A record's index.
+pub(crate) type Id = u32;
+pub(crate) const NIL: Id = Id::MAX;
+
+/// Every range starts at a multiple of this.
+pub(crate) const GRANULE: u64 = 256;
+
+/// How many ranges of one list a quick search compares.
+const GLANCE: usize = 4;
+
+/// Ranges of different kinds are never joined, so a small block cannot pin a large segment.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) enum Kind {
+    Small,
+    Large,
+    /// A block of CUDA's own pool: never split or reused, only given back.
+    Pooled,
+}
+
+pub(crate) struct Record<T> {
+    pub(crate) address: u64,
+    pub(crate) size: u64,
+    pub(crate) kind: Kind,
+    /// The neighbours by address, `NIL` at the ends of a segment.
+    pub(crate) before: Id,
+    pub(crate) after: Id,
+    /// The neighbours in a free list. `next` also chains the spare records.
+    previous: Id,
+    next: Id,
+    pub(crate) tag: T,
+}
+
+impl<T> Record<T> {
+    pub(crate) fn end(&self) -> u64 {
+        self.address + self.size
+    }
+
+    pub(crate) fn is_whole_segment(&self) -> bool {
+        self.before == NIL && self.after == NIL
+    }
+}
+
+/// What a request needs of a range.
+#[derive(Clone, Copy)]
+pub(crate) struct Fit<'a> {
+    pub(crate) size: u64,
+    /// A power of two, at least `GRANULE`.
+    pub(crate) alignment: u64,
+    /// Addresses at which a block must not start.
+    pub(crate) avoid: Option<&'a dyn Fn(u64) -> bool>,
+}
+
+impl Fit<'_> {
+    pub(crate) const fn aligned(size: u64, alignment: u64) -> Self {
+        Self { size, alignment, avoid: None }
+    }
+
+    /// Where the block would start in the range from `address` to `end`.
+    #[inline(always)]
+    pub(crate) fn start_in(&self, address: u64, end: u64) -> Option<u64> {
+        let mut start = (address + self.alignment - 1) & !(self.alignment - 1);
+        while start + self.size <= end {
+            if !self.avoid.is_some_and(|avoid| avoid(start)) {
+                return Some(start);
+            }
+            start += self.alignment;
+        }
+        None
+    }
+}
+
+pub(crate) struct Heap<T> {
+    records: Vec<Record<T>>,
+    spare: Id,
+    spare_count: usize,
+    pools: Vec<FreeIndex>,
+    free_bytes: u64,
+    /// Whether the vectors must stay within the capacity that they were made with.
+    fixed: bool,
+}
+
+/// Makes room for `more` items, unless the capacity is fixed or the host heap is full.
+pub(crate) fn make_room<T>(
+    items: &mut Vec<T>,
+    more: usize,
+    fixed: bool,
+    what: &'static str,
+) -> Result<(), Error> {
+    if items.capacity() - items.len() >= more || (!fixed && items.try_reserve(more).is_ok()) {
+        Ok(())
+    } else {
+        Err(Error::Capacity(what))
+    }
+}
+
+/// An empty vector with room for exactly `capacity` items.
+pub(crate) fn with_room<T>(capacity: usize) -> Result<Vec<T>, Error> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(capacity).map_err(|_| Error::Capacity("records"))?;
+    Ok(items)
+}
+
+impl<T: Default> Heap<T> {
+    pub(crate) fn new(records: usize, pools: usize, fixed: bool) -> Result<Self, Error> {
+        let (records, pools) = (with_room(records)?, with_room(pools)?);
+        Ok(Self { records, spare: NIL, spare_count: 0, pools, free_bytes: 0, fixed })
+    }
+
+    /// Adds an empty pool, numbered one above the last.
+    pub(crate) fn add_pool(&mut self) -> Result<(), Error> {
+        make_room(&mut self.pools, 1, self.fixed, "streams and graphs")?;
+        self.pools.push(FreeIndex::EMPTY);
+        Ok(())
+    }
+
+    /// Makes sure that the next `count` calls of `create` or `split_front` find a record.
+    #[inline]
+    pub(crate) fn reserve(&mut self, count: usize) -> Result<(), Error> {
+        if self.spare_count >= count {
+            Ok(())
+        } else if self.records.len() + count >= NIL as usize {
+            Err(Error::Capacity("blocks"))
+        } else {
+            make_room(&mut self.records, count - self.spare_count, self.fixed, "blocks")
+        }
+    }
+
+    /// A range with no neighbours, in no pool.
+    #[inline]
+    pub(crate) fn create(&mut self, address: u64, size: u64, kind: Kind) -> Id {
+        let tag = T::default();
+        let record =
+            Record { address, size, kind, before: NIL, after: NIL, previous: NIL, next: NIL, tag };
+        let id = self.spare;
+        if id == NIL {
+            debug_assert!(self.records.len() < self.records.capacity(), "no record was reserved");
+            self.records.push(record);
+            return (self.records.len() - 1) as Id;
+        }
+        self.spare = core::mem::replace(&mut self[id], record).next;
+        self.spare_count -= 1;
+        id
+    }
+
+    /// Forgets a range that is in no pool and that no other record names.
+    #[inline]
+    pub(crate) fn discard(&mut self, id: Id) {
+        let spare = core::mem::replace(&mut self.spare, id);
+        self[id].next = spare;
+        self[id].tag = T::default();
+        self.spare_count += 1;
+    }
+
+    /// Cuts `size` bytes off the front of a range that is in no pool, and returns the front.
+    #[inline]
+    pub(crate) fn split_front(&mut self, id: Id, size: u64) -> Id {
+        let Record { address, kind, before, .. } = self[id];
+        let front = self.create(address, size, kind);
+        self[front].before = before;
+        self[front].after = id;
+        if before != NIL {
+            self[before].after = front;
+        }
+        let rest = &mut self[id];
+        rest.address += size;
+        rest.size -= size;
+        rest.before = front;
+        front
+    }
+
+    /// Grows `id` over its neighbour `other`. Neither may be in a pool.
+    #[inline]
+    pub(crate) fn absorb(&mut self, id: Id, other: Id) {
+        let Record { address, size, before, after, .. } = self[other];
+        self[id].size += size;
+        if after == id {
+            self[id].address = address;
+            self[id].before = before;
+            if before != NIL {
+                self[before].after = id;
+            }
+        } else {
+            self[id].after = after;
+            if after != NIL {
+                self[after].before = id;
+            }
+        }
+        self.discard(other);
+    }
+
+    #[inline]
+    pub(crate) fn file(&mut self, id: Id, pool: u32) {
+        let Record { size, kind, .. } = self[id];
+        let (index, bucket) = (&mut self.pools[pool as usize], kind.bucket(size));
+        let head = index.head(bucket);
+        index.set_head(bucket, id);
+        index.bytes += size;
+        self.free_bytes += size;
+        self[id].previous = NIL;
+        self[id].next = head;
+        if head != NIL {
+            self[head].previous = id;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn unfile(&mut self, id: Id, pool: u32) {
+        let Record { size, kind, previous, next, .. } = self[id];
+        let index = &mut self.pools[pool as usize];
+        index.bytes -= size;
+        self.free_bytes -= size;
+        if previous == NIL {
+            index.set_head(kind.bucket(size), next);
+        } else {
+            self[previous].next = next;
+        }
+        if next != NIL {
+            self[next].previous = previous;
+        }
+    }
+
+    /// A close fit in the pool, and where the block would start in it. A quick search glances at
+    /// each list; a `thorough` one misses nothing.
+    #[inline]
+    pub(crate) fn find(
+        &self,
+        pool: u32,
+        kind: Kind,
+        fit: &Fit,
+        thorough: bool,
+    ) -> Option<(Id, u64)> {
+        let index = &self.pools[pool as usize];
+        let glance = if thorough { usize::MAX } else { GLANCE };
+        let mut from = kind.bucket(fit.size);
+        while let Some(bucket) = index.next_bucket(kind, from) {
+            let mut best: Option<(Id, u64)> = None;
+            for (seen, id) in self.list(index.head(bucket)).enumerate().take(glance) {
+                let range = &self[id];
+                if best.is_none_or(|(best, _)| range.size < self[best].size)
+                    && let Some(start) = fit.start_in(range.address, range.end())
+                {
+                    best = Some((id, start));
+                }
+                if best.is_some() && (seen >= GLANCE || range.size == fit.size) {
+                    break;
+                }
+            }
+            if best.is_some() {
+                return best;
+            }
+            from = bucket + 1;
+        }
+        None
+    }
+
+    /// The pool's ranges of about `size` and above, the small ones first.
+    pub(crate) fn ranges(&self, pool: u32, kind: Kind, size: u64) -> impl Iterator<Item = Id> {
+        let index = &self.pools[pool as usize];
+        let first = index.next_bucket(kind, kind.bucket(size));
+        core::iter::successors(first, move |bucket| index.next_bucket(kind, bucket + 1))
+            .flat_map(move |bucket| self.list(index.head(bucket)))
+    }
+
+    #[inline]
+    fn list(&self, head: Id) -> impl Iterator<Item = Id> {
+        follow(head, |id| self[id].next)
+    }
+
+    /// The ranges from `id` to the end of its segment.
+    pub(crate) fn onwards(&self, id: Id) -> impl Iterator<Item = Id> {
+        follow(id, |id| self[id].after)
+    }
+
+    /// The ranges from `id` back to the start of its segment.
+    pub(crate) fn backwards(&self, id: Id) -> impl Iterator<Item = Id> {
+        follow(id, |id| self[id].before)
+    }
+
+    /// Every id that has been used. Those that are spare now have the default tag.
+    pub(crate) fn ids(&self) -> core::ops::Range<Id> {
+        0..self.records.len() as Id
+    }
+
+    pub(crate) fn pool_bytes(&self, pool: u32) -> u64 {
+        self.pools[pool as usize].bytes
+    }
+
+    /// The bytes in all pools.
+    pub(crate) fn free_bytes(&self) -> u64 {
+        self.free_bytes
+    }
+}
+
+/// The ids of a linked list.
+#[inline]
+pub(crate) fn follow(first: Id, next: impl Fn(Id) -> Id) -> impl Iterator<Item = Id> {
+    let mut at = first;
+    core::iter::from_fn(move || {
+        (at != NIL).then(|| {
+            let id = at;
+            at = next(id);
+            id
+        })
+    })
+}
+
+impl<T> Index<Id> for Heap<T> {
+    type Output = Record<T>;
+
+    #[inline(always)]
+    fn index(&self, id: Id) -> &Record<T> {
+        &self.records[id as usize]
+    }
+}
+
+impl<T> IndexMut<Id> for Heap<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, id: Id) -> &mut Record<T> {
+        &mut self.records[id as usize]
+    }
+}

@@ -1,0 +1,93 @@
+//! The driver's events, counted by user so that none is recorded again while someone asks about it.
+
+use alloc::vec::Vec;
+
+use crate::driver::Event;
+use crate::error::Error;
+use crate::gateway::ContextLife;
+use crate::heap::{make_room, with_room};
+
+/// An event's index.
+pub(crate) type EventSlot = u32;
+
+struct Entry {
+    /// `None` until the driver has made one, and after it is gone.
+    event: Option<Event>,
+    context: ContextLife,
+    /// Fences that stand on it, and threads that have it in a driver call.
+    users: u32,
+}
+
+pub(crate) struct Events {
+    entries: Vec<Entry>,
+    /// The entries with no users.
+    spare: Vec<EventSlot>,
+    fixed: bool,
+}
+
+impl Events {
+    pub(super) fn new(capacity: usize, fixed: bool) -> Result<Self, Error> {
+        Ok(Self { entries: with_room(capacity)?, spare: with_room(capacity)?, fixed })
+    }
+
+    /// A slot with one user, for an event of `context`. If it has no event yet, the caller makes
+    /// one and calls [`fill`](Self::fill).
+    pub(crate) fn acquire(
+        &mut self,
+        context: ContextLife,
+    ) -> Result<(EventSlot, Option<Event>), Error> {
+        let position = self.spare.iter().rposition(|&slot| {
+            let entry = &self.entries[slot as usize];
+            entry.event.is_none() || entry.context == context
+        });
+        let slot = match position {
+            Some(position) => self.spare.swap_remove(position),
+            None => {
+                let count = self.entries.len() + 1;
+                let more_spares = count - self.spare.len();
+                make_room(&mut self.entries, 1, self.fixed, "events")?;
+                make_room(&mut self.spare, more_spares, self.fixed, "events")?;
+                self.entries.push(Entry { event: None, context, users: 0 });
+                (count - 1) as EventSlot
+            }
+        };
+        let entry = &mut self.entries[slot as usize];
+        (entry.context, entry.users) = (context, 1);
+        Ok((slot, entry.event))
+    }
+
+    pub(crate) fn fill(&mut self, slot: EventSlot, event: Option<Event>) {
+        self.entries[slot as usize].event = event;
+    }
+
+    /// Adds a user. `None`, with no user added, if the event went with its context.
+    pub(super) fn share(&mut self, slot: EventSlot) -> Option<Event> {
+        let entry = &mut self.entries[slot as usize];
+        entry.users += u32::from(entry.event.is_some());
+        entry.event
+    }
+
+    pub(crate) fn release(&mut self, slot: EventSlot) {
+        let entry = &mut self.entries[slot as usize];
+        entry.users -= 1;
+        if entry.users == 0 {
+            self.spare.push(slot);
+        }
+    }
+
+    pub(super) fn forget(&mut self, context: ContextLife) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.context == context) {
+            entry.event = None;
+        }
+    }
+
+    pub(super) fn contexts(&self) -> impl Iterator<Item = ContextLife> {
+        self.entries.iter().filter(|entry| entry.event.is_some()).map(|entry| entry.context)
+    }
+
+    /// Hands over one event for destruction, when the allocator is dropped.
+    pub(crate) fn pop(&mut self) -> Option<(Event, ContextLife)> {
+        core::iter::from_fn(|| self.entries.pop())
+            .find_map(|entry| Some((entry.event?, entry.context)))
+    }
+}

@@ -1,0 +1,179 @@
+//! Expandable backing: which page lies behind each slot of one reserved address range.
+//!
+//! The heap holds only the addresses that have a page of their own; the other slots are *holes*.
+//! When no free range is large enough, idle pages move into a *window* of adjacent slots. Taking
+//! an idle page is an ordinary allocation of it, so the order layer's one rule covers pages too.
+//!
+//! A page keeps its old mappings, so moving it back costs no driver call. A hole whose old mapping
+//! may still be in use has a hold, and is not unmapped while it does.
+//!
+//! Nothing here calls the driver or takes a lock.
+
+mod moves;
+mod window;
+
+use alloc::vec::Vec;
+
+use crate::driver::Page;
+use crate::error::Error;
+use crate::heap::{GRANULE, Id, Kind, NIL, follow, make_room, with_room};
+use crate::order::{Order, Role, Room};
+pub(crate) use moves::{Progress, Source, Step};
+pub(crate) use window::{Plan, Window};
+
+/// An index into the slots or the pages.
+pub(crate) type Number = u32;
+
+struct Slot {
+    /// The page mapped here, which may be living at another slot.
+    page: Number,
+    /// The record that stands for the slot while it is a hole; else `NIL`.
+    hole: Id,
+    /// The next slot that maps the same page.
+    next_mapping: Number,
+    /// One thread is about to change this hole's mapping.
+    is_claimed: bool,
+    /// The devices, by bit, that may use the mapping.
+    access: u64,
+}
+
+struct Physical {
+    handle: Page,
+    /// The slot through which the heap uses it, or `NIL` if it is loose.
+    home: Number,
+    first_mapping: Number,
+    /// Scratch for the search of a window.
+    last_seen: Number,
+}
+
+pub(crate) struct Pages {
+    pub(crate) base: u64,
+    pub(crate) page_bytes: u64,
+    pub(crate) max_slots: Number,
+    /// The devices, by bit, that every live mapping must admit.
+    pub(crate) access: u64,
+    /// While access is being granted, no mapping is removed.
+    pub(crate) grants_under_way: u32,
+    slots: Vec<Slot>,
+    physical: Vec<Physical>,
+    spare_numbers: Vec<Number>,
+    /// Clean pages with no home, left by a failed driver call.
+    loose: Vec<Number>,
+    /// Pages with no home: those in `loose`, and those on their way to a slot or to the driver.
+    homeless: u64,
+    /// The record of the addresses beyond the slots.
+    frontier: Id,
+    views: Vec<window::View>,
+    fixed: bool,
+}
+
+impl Pages {
+    pub(crate) fn new(page_bytes: u64, device: u32, room: Room) -> Result<Self, Error> {
+        if device >= u64::BITS {
+            return Err(Error::Unsupported("backing=expandable on a device above number 63"));
+        }
+        Ok(Self {
+            base: 0,
+            page_bytes,
+            max_slots: 0,
+            access: 1 << device,
+            grants_under_way: 0,
+            slots: with_room(room.records)?,
+            physical: with_room(room.records)?,
+            spare_numbers: with_room(room.records)?,
+            loose: with_room(room.records)?,
+            homeless: 0,
+            frontier: NIL,
+            views: with_room(room.records + 1)?,
+            fixed: room.fixed,
+        })
+    }
+
+    /// Needs one reserved record.
+    pub(crate) fn adopt_range(&mut self, order: &mut Order, base: u64, bytes: u64) {
+        (self.base, self.max_slots) = (base, (bytes / self.page_bytes) as Number);
+        // The extra granule keeps the record from ever being empty.
+        self.frontier = order.heap.create(base, bytes + GRANULE, Kind::Large);
+        order.set_role(self.frontier, Role::Hole);
+    }
+
+    pub(crate) fn loose_bytes(&self) -> u64 {
+        self.homeless * self.page_bytes
+    }
+
+    pub(crate) fn address_of(&self, slot: Number) -> u64 {
+        self.base + u64::from(slot) * self.page_bytes
+    }
+
+    fn slot_at(&self, address: u64) -> Number {
+        ((address - self.base) / self.page_bytes) as Number
+    }
+
+    fn slot(&mut self, slot: Number) -> &mut Slot {
+        &mut self.slots[slot as usize]
+    }
+
+    /// Adds holes at the frontier until there are `count` slots. Needs a reserved record for each.
+    fn extend(&mut self, order: &mut Order, count: Number) {
+        while self.slots.len() < count as usize {
+            let hole = order.heap.split_front(self.frontier, self.page_bytes);
+            order.set_role(hole, Role::Hole);
+            self.slots.push(Slot {
+                page: NIL,
+                hole,
+                next_mapping: NIL,
+                is_claimed: false,
+                access: 0,
+            });
+        }
+    }
+
+    /// A number for a page that the driver has yet to create.
+    fn number_page(&mut self) -> Result<Number, Error> {
+        if let Some(number) = self.spare_numbers.pop() {
+            return Ok(number);
+        }
+        let count = self.physical.len() + 1;
+        make_room(&mut self.physical, 1, self.fixed, "pages")?;
+        for list in [&mut self.spare_numbers, &mut self.loose] {
+            make_room(list, count - list.len(), self.fixed, "pages")?;
+        }
+        self.physical.push(Physical {
+            handle: Page(0),
+            home: NIL,
+            first_mapping: NIL,
+            last_seen: NIL,
+        });
+        Ok((count - 1) as Number)
+    }
+
+    fn add_mapping(&mut self, slot: Number, page: Number) {
+        let next = core::mem::replace(&mut self.physical[page as usize].first_mapping, slot);
+        let slot = self.slot(slot);
+        (slot.page, slot.next_mapping, slot.access) = (page, next, 0);
+    }
+
+    fn remove_mapping(&mut self, slot: Number) {
+        let page = core::mem::replace(&mut self.slot(slot).page, NIL) as usize;
+        let next = self.slot(slot).next_mapping;
+        let mappings = follow(self.physical[page].first_mapping, |slot| {
+            self.slots[slot as usize].next_mapping
+        });
+        match mappings.take_while(|&other| other != slot).last() {
+            Some(previous) => self.slot(previous).next_mapping = next,
+            None => self.physical[page].first_mapping = next,
+        }
+    }
+
+    /// The next slot from `from` whose page is at home there and does not admit `device`.
+    pub(crate) fn next_without_access(&self, from: Number, device: u32) -> Option<Number> {
+        (from..self.slots.len() as Number).find(|&slot| {
+            let slot = &self.slots[slot as usize];
+            slot.hole == NIL && slot.access & (1 << device) == 0
+        })
+    }
+
+    pub(crate) fn note_access(&mut self, slot: Number, device: u32) {
+        self.slot(slot).access |= 1 << device;
+    }
+}

@@ -1,0 +1,299 @@
+//! Moving pages: into a window's holes, and out to the driver.
+//!
+//! Each driver call is a step that is handed out under the lock and reported back under it, so a
+//! failure at any point leaves every page accounted for (promise 8).
+
+use super::{Number, Pages, Plan, Window};
+use crate::driver::Page;
+use crate::error::Error;
+use crate::heap::{Fit, Id, Kind, NIL, make_room};
+use crate::order::{CLEAN, Line, Order, Role};
+
+/// Where the page for a hole comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// An idle page, in transit as this record; and whether work on it is pending.
+    Idle(Id, bool),
+    Loose,
+    New,
+}
+
+/// The driver calls that fill one hole.
+pub(crate) struct Step {
+    pub(crate) address: u64,
+    pub(crate) must_unmap: bool,
+    pub(crate) source: Source,
+    /// Meaningless for a new page.
+    pub(crate) handle: Page,
+    pub(crate) access: u64,
+    slot: Number,
+    page: Number,
+}
+
+/// How far a step got.
+#[derive(Default)]
+pub(crate) struct Progress {
+    pub(crate) has_unmapped: bool,
+    pub(crate) created: Option<Page>,
+    pub(crate) has_mapped: bool,
+    pub(crate) access: u64,
+}
+
+/// Sets aside part of the free range that `hint` was when it was surveyed. Returns the part, and
+/// whether work on it is pending.
+fn set_aside(order: &mut Order, hint: Id, address: u64, size: u64) -> (Id, bool) {
+    // Cutting leaves an id on the last part of its range, so the part wanted is at or before it.
+    let mut parts = order.heap.backwards(hint);
+    let range = parts.find(|&id| order.heap[id].address <= address).unwrap_or(hint);
+    drop(parts);
+    let is_pending = order.heap[range].tag.line != CLEAN;
+    (order.cut(range, address, size, Role::Transit), is_pending)
+}
+
+impl Pages {
+    /// Sets aside a plan's memory, claims its holes, and fills those that need no driver call.
+    /// The order must not have changed since the plan was made.
+    pub(crate) fn open_window(
+        &mut self,
+        order: &mut Order,
+        line: Line,
+        kind: Kind,
+        plan: Plan,
+    ) -> Result<Window, Error> {
+        let known = self.slots.len() as Number;
+        make_room(&mut self.slots, plan.end.saturating_sub(known) as usize, self.fixed, "pages")?;
+        order.heap.reserve(3 * (plan.end - plan.first) as usize + 4)?;
+        self.extend(order, plan.end);
+        let end_address = self.address_of(plan.end);
+        let mut window = Window {
+            first: NIL,
+            end_address,
+            slots: plan.first..plan.end,
+            kind,
+            is_pending: false,
+        };
+        let mut take = |order: &mut Order, hint, address, size| {
+            let (piece, is_pending) = set_aside(order, hint, address, size);
+            window.is_pending |= is_pending;
+            (piece, is_pending)
+        };
+        let mut first = None;
+        if plan.uses_front {
+            let edge = self.views[plan.first as usize].before;
+            let address = order.heap[edge].address;
+            first = Some(take(order, edge, address, self.address_of(plan.first) - address).0);
+        }
+        if plan.uses_back {
+            let edge = self.views[plan.end as usize].start;
+            window.end_address = order.heap[edge].end();
+            take(order, edge, end_address, window.end_address - end_address);
+        }
+        for slot in plan.first..plan.end {
+            let mut record = self.slot(slot).hole;
+            match self.ready_page(slot).filter(|_| slot < known) {
+                Some(page) => {
+                    let home = self.physical[page as usize].home;
+                    let hint = core::mem::replace(&mut self.views[home as usize].idle, NIL);
+                    let (piece, is_pending) =
+                        take(order, hint, self.address_of(home), self.page_bytes);
+                    if home == slot {
+                        record = piece;
+                    } else {
+                        self.vacate(order, piece, is_pending.then_some(line));
+                        self.occupy(order, slot);
+                    }
+                }
+                None => self.slot(slot).is_claimed = true,
+            }
+            first = first.or(Some(record));
+        }
+        window.first = first.unwrap_or(NIL);
+        Ok(window)
+    }
+
+    /// Turns a page that is in transit into a hole, and leaves the page with no home.
+    fn vacate(&mut self, order: &mut Order, piece: Id, pending_on: Option<Line>) -> Number {
+        let slot = self.slot_at(order.heap[piece].address);
+        order.set_role(piece, Role::Hole);
+        if let Some(line) = pending_on {
+            order.hold(piece, line, Role::Hold);
+        }
+        self.slot(slot).hole = piece;
+        let page = self.slot(slot).page;
+        self.physical[page as usize].home = NIL;
+        self.homeless += 1;
+        page
+    }
+
+    /// Makes a hole the home of the page that it maps, and leaves that in transit.
+    fn occupy(&mut self, order: &mut Order, number: Number) {
+        let slot = self.slot(number);
+        let (hole, page) = (core::mem::replace(&mut slot.hole, NIL), slot.page);
+        slot.is_claimed = false;
+        // Older work through this mapping comes before every later use of the same page.
+        order.drop_all_holds(hole);
+        order.set_role(hole, Role::Transit);
+        self.physical[page as usize].home = number;
+        self.homeless -= 1;
+    }
+
+    /// Sets aside a whole idle page that the owner of `line` may have. Needs two reserved records.
+    fn take_idle_page(&self, order: &mut Order, line: Line) -> Option<(Id, bool)> {
+        let fit = Fit::aligned(self.page_bytes, self.page_bytes);
+        let mut kinds = [Kind::Small, Kind::Large].into_iter();
+        let (range, start) = kinds.find_map(|kind| order.find(line, kind, &fit, true))?;
+        Some(set_aside(order, range, start, self.page_bytes))
+    }
+
+    pub(crate) fn is_filled(&self, window: &mut Window) -> bool {
+        while !window.slots.is_empty() && !self.slots[window.slots.start as usize].is_claimed {
+            window.slots.start += 1;
+        }
+        window.slots.is_empty()
+    }
+
+    /// The step for the first hole of a window that is not filled. `None` if that takes a new page
+    /// and the limit has no room for one.
+    pub(crate) fn next_step(
+        &mut self,
+        order: &mut Order,
+        line: Line,
+        window: &Window,
+        may_create: bool,
+    ) -> Result<Option<Step>, Error> {
+        // Two splits now, and a record that becomes the hold on the donor's old slot.
+        order.heap.reserve(3)?;
+        let (source, page) = if let Some(page) = self.loose.pop() {
+            (Source::Loose, page)
+        } else if let Some((piece, is_pending)) = self.take_idle_page(order, line) {
+            if is_pending {
+                order.hold(piece, line, Role::Hold);
+            }
+            (
+                Source::Idle(piece, is_pending),
+                self.slots[self.slot_at(order.heap[piece].address) as usize].page,
+            )
+        } else if may_create {
+            (Source::New, self.number_page()?)
+        } else {
+            return Ok(None);
+        };
+        let slot = window.slots.start;
+        let (address, must_unmap) = (self.address_of(slot), self.slot(slot).page != NIL);
+        let (handle, access) = (self.physical[page as usize].handle, self.access);
+        Ok(Some(Step { address, must_unmap, source, handle, access, slot, page }))
+    }
+
+    /// Records what the driver did. `line` covers the work of the window's caller.
+    pub(crate) fn end_step(
+        &mut self,
+        order: &mut Order,
+        line: Line,
+        window: &mut Window,
+        step: Step,
+        progress: Progress,
+    ) {
+        if progress.has_unmapped {
+            self.remove_mapping(step.slot);
+        }
+        if let Some(handle) = progress.created {
+            self.physical[step.page as usize].handle = handle;
+            self.homeless += 1;
+        }
+        if progress.has_mapped {
+            self.add_mapping(step.slot, step.page);
+            self.slot(step.slot).access = progress.access;
+        }
+        let is_done = progress.has_mapped && progress.access == step.access;
+        match step.source {
+            Source::Idle(piece, is_pending) if is_done => {
+                window.is_pending |= is_pending;
+                self.vacate(order, piece, None);
+            }
+            Source::Idle(piece, is_pending) => {
+                order.drop_all_holds(piece);
+                order.put(piece, if is_pending { line } else { CLEAN }, 0);
+            }
+            Source::New if progress.created.is_none() => self.spare_numbers.push(step.page),
+            Source::New | Source::Loose if !is_done => self.loose.push(step.page),
+            Source::New | Source::Loose => {}
+        }
+        if is_done {
+            self.occupy(order, step.slot);
+        }
+    }
+
+    /// Frees a window's memory and lets go of its holes. If it was filled, it is now one free
+    /// range, which is returned.
+    pub(crate) fn close_window(&mut self, order: &mut Order, line: Line, window: Window) -> Id {
+        let line = if window.is_pending { line } else { CLEAN };
+        let mut id = window.first;
+        loop {
+            if order.role(id) == Role::Hole {
+                let slot = self.slot_at(order.heap[id].address);
+                self.slot(slot).is_claimed = false;
+            } else {
+                order.heap[id].kind = window.kind;
+                while order.heap[id].end() < window.end_address
+                    && order.role(order.heap[id].after) == Role::Transit
+                {
+                    order.heap.absorb(id, order.heap[id].after);
+                }
+            }
+            let (is_last, next) =
+                (order.heap[id].end() >= window.end_address, order.heap[id].after);
+            if order.role(id) == Role::Transit {
+                order.put(id, line, 0);
+            }
+            if is_last {
+                return id;
+            }
+            id = next;
+        }
+    }
+
+    /// Takes a clean page out of use, so that it can be unmapped and released.
+    pub(crate) fn evict_page(&mut self, order: &mut Order) -> Result<Option<Number>, Error> {
+        if self.grants_under_way != 0 {
+            return Ok(None);
+        }
+        if let Some(page) = self.loose.pop() {
+            return Ok(Some(page));
+        }
+        order.heap.reserve(2)?;
+        let piece = self.take_idle_page(order, CLEAN);
+        Ok(piece.map(|(piece, _)| self.vacate(order, piece, None)))
+    }
+
+    /// Claims a mapping of an evicted page. `Ok(None)`: it has none left. `Err`: another thread
+    /// is removing it. The page is clean, so no work uses any of its mappings.
+    pub(crate) fn claim_mapping(&mut self, page: Number) -> Result<Option<Number>, ()> {
+        let first = self.physical[page as usize].first_mapping;
+        match first {
+            NIL => Ok(None),
+            slot if core::mem::replace(&mut self.slot(slot).is_claimed, true) => Err(()),
+            slot => Ok(Some(slot)),
+        }
+    }
+
+    pub(crate) fn end_unmapping(&mut self, order: &mut Order, slot: Number, has_unmapped: bool) {
+        self.slot(slot).is_claimed = false;
+        if has_unmapped {
+            self.remove_mapping(slot);
+            order.drop_all_holds(self.slot(slot).hole);
+        }
+    }
+
+    pub(crate) fn handle_of(&self, page: Number) -> Page {
+        self.physical[page as usize].handle
+    }
+
+    pub(crate) fn end_eviction(&mut self, page: Number, has_released: bool) {
+        if has_released {
+            self.homeless -= 1;
+            self.spare_numbers.push(page);
+        } else {
+            self.loose.push(page);
+        }
+    }
+}

@@ -28,3 +28,28 @@ pub use driver::{Memory, Stream};
 pub use error::{Bytes, Error, OutOfMemory};
 pub use message::{MessageSink, report, set_message_sink};
 pub use stats::{RangeInfo, RangeState, SegmentInfo, Snapshot, Stats, StreamInfo};
+
+#[cfg(feature = "std")]
+pub mod buffer;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "std")]
+mod options;
+#[cfg(feature = "std")]
+mod pool;
+#[cfg(feature = "std")]
+mod trace;
+#[cfg(feature = "std")]
+mod transfer;
+
+#[cfg(feature = "std")]
+pub use {
+    options::{DriverKind, Options, OptionsError},
+    pool::{DeviceInfo, DriverInfo, Pool, PoolError},
+    transfer::Upload,
+};
+
+/// The manual's Rust snippets, as tests. The files are links, which `cargo package` follows.
+#[cfg(all(doctest, feature = "cudarc-0-19", feature = "sim"))]
+#[doc = concat!(include_str!("../tests/manual/rust.md"), include_str!("../tests/manual/options.md"))]
+struct Manual;

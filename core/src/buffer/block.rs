@@ -1,0 +1,262 @@
+//! One owned block with its pool and its stream: the part of a buffer that has no element type.
+
+use alloc::boxed::Box;
+use core::{mem, ptr};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use super::StreamOwner;
+use super::uses::{Access, Site, Uses};
+use crate::transfer::Located;
+use crate::{Error, Memory, Pool, Upload};
+
+pub(super) struct Block<S> {
+    pub(super) pool: Pool,
+    /// Keeps the stream of `home` alive until the block has been freed on it.
+    pub(super) stream: S,
+    pub(super) home: Site,
+    pub(super) address: u64,
+    pub(super) bytes: usize,
+    /// Whether `home` is the stream that the allocator knows the block by.
+    is_at_origin: bool,
+    /// Unset while device memory is used on its own stream alone, which needs no event.
+    uses: OnceLock<Box<Mutex<Uses>>>,
+}
+
+#[inline]
+fn site_of(pool: &Pool, owner: &impl StreamOwner) -> Result<Site, Error> {
+    let stream = owner.raw_stream();
+    let located = match (pool.memory(), owner.raw_context()) {
+        (Memory::Device, Some(context)) if context != pool.context() => {
+            return Err(Error::ForeignStream);
+        }
+        (Memory::Device, _) => Located { stream, context: pool.context() },
+        (Memory::Pinned, Some(context)) => Located { stream, context },
+        (Memory::Pinned, None) => pool.locate(stream)?,
+    };
+    Ok(Site::here(located))
+}
+
+/// As [`site_of`], for a stream that no allocation will check.
+fn checked_site_of(pool: &Pool, owner: &impl StreamOwner) -> Result<Site, Error> {
+    let site = site_of(pool, owner)?;
+    let stream = site.located.stream;
+    if !stream.is_default() && pool.locate(stream)? != site.located {
+        return Err(Error::ForeignStream);
+    }
+    Ok(site)
+}
+
+/// Runs a call of the allocator. A pinned one reads a default stream as the current context's.
+#[inline]
+fn in_context<T>(
+    pool: &Pool,
+    site: Site,
+    call: impl FnOnce() -> Result<T, Error>,
+) -> Result<T, Error> {
+    if pool.memory() == Memory::Pinned && site.located.stream.is_default() && pool.may_clean_up() {
+        let _scope = pool.gateway().enter(site.located.context)?;
+        return call();
+    }
+    call()
+}
+
+impl<S: StreamOwner> Block<S> {
+    #[inline]
+    pub(super) fn new(
+        pool: &Pool,
+        bytes: usize,
+        alignment: usize,
+        stream: &S,
+    ) -> Result<Self, Error> {
+        Self::at(pool, bytes, alignment, stream, site_of(pool, stream)?)
+    }
+
+    /// Another block of the same pool and stream.
+    pub(super) fn sibling(&self, bytes: usize, alignment: usize) -> Result<Self, Error> {
+        Self::at(&self.pool, bytes, alignment, &self.stream, self.here())
+    }
+
+    #[inline]
+    fn at(
+        pool: &Pool,
+        bytes: usize,
+        alignment: usize,
+        stream: &S,
+        home: Site,
+    ) -> Result<Self, Error> {
+        let allocate = || pool.allocate_aligned(bytes, alignment, home.located.stream);
+        let address = in_context(pool, home, allocate)?;
+        let (pool, stream) = (pool.clone(), stream.clone());
+        Ok(Self { pool, stream, home, address, bytes, is_at_origin: true, uses: OnceLock::new() })
+    }
+
+    pub(super) fn from_upload(upload: Upload, stream: &S) -> Result<Self, Error> {
+        let (pool, stream, bytes) = (upload.pool().clone(), stream.clone(), upload.len());
+        let home = checked_site_of(&pool, &stream)?;
+        upload.wait_on(home.located.stream)?;
+        let address = upload.into_address();
+        Ok(Self { pool, stream, home, address, bytes, is_at_origin: false, uses: OnceLock::new() })
+    }
+
+    pub(super) fn set_stream(&mut self, stream: &S) -> Result<(), Error> {
+        let site = checked_site_of(&self.pool, stream)?;
+        if site != self.home {
+            let is_device = self.pool.memory() == Memory::Device;
+            if is_device || self.uses.get().is_some() {
+                self.access(site, Access::Write, || Ok(()))?;
+            }
+            // The new stream is now behind every use. Only the host still needs to know of them.
+            if is_device && let Some(mut uses) = self.take_uses() {
+                uses.clear(&self.pool);
+            } else if self.uses.get().is_some() {
+                self.uses().move_home(site);
+            }
+            (self.home, self.is_at_origin) = (site, false);
+        }
+        self.stream = stream.clone();
+        Ok(())
+    }
+
+    /// Orders and records a use by work that the caller queues on the stream in `work`.
+    pub(super) fn access_on<T>(
+        &self,
+        stream: &impl StreamOwner,
+        access: Access,
+        work: impl FnOnce() -> T,
+    ) -> Result<T, Error> {
+        let located = match stream.raw_context() {
+            Some(context) => Located { stream: stream.raw_stream(), context },
+            None => self.pool.locate(stream.raw_stream())?,
+        };
+        self.access(Site::here(located), access, || Ok(work()))
+    }
+}
+
+impl<S> Block<S> {
+    /// The block's own stream, as the calling thread reads its handle.
+    #[inline]
+    pub(super) fn here(&self) -> Site {
+        Site::here(self.home.located)
+    }
+
+    /// Whether a use on this stream is already in order and need not be remembered.
+    #[inline]
+    pub(super) fn is_plainly_ordered(&self, site: Site) -> bool {
+        self.address == 0
+            || site == self.home
+                && self.uses.get().is_none()
+                && self.pool.memory() == Memory::Device
+    }
+
+    /// The caller must have ruled out a forked child, in which the lock may be held for ever.
+    pub(super) fn uses(&self) -> MutexGuard<'_, Uses> {
+        let start = || match self.pool.memory() {
+            Memory::Device => Uses::at_home(self.home),
+            Memory::Pinned => Uses::none(self.home),
+        };
+        let uses = self.uses.get_or_init(|| Box::new(Mutex::new(start())));
+        uses.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_uses(&mut self) -> Option<Uses> {
+        Some(self.uses.take()?.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Runs `work`, which queues a use on the stream. A write needs the buffer's `&mut`.
+    pub(super) fn access<T>(
+        &self,
+        site: Site,
+        access: Access,
+        work: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        /// Closes the use even if `work` panics, as the stream may then be dropped.
+        struct Open<'a, S>(&'a Block<S>, Site, Access);
+
+        impl<S> Drop for Open<'_, S> {
+            fn drop(&mut self) {
+                // A failure marks the uses as lost, which is safe, and the work is queued.
+                let _ = self.0.uses().close(&self.0.pool, self.1, self.2);
+            }
+        }
+
+        if self.is_plainly_ordered(site) {
+            return work();
+        }
+        self.pool.refuse_after_fork()?;
+        self.uses().begin_open(&self.pool, site, access)?;
+        let _open = Open(self, site, access);
+        work()
+    }
+
+    /// Blocks until the host may access the block, which is pinned.
+    pub(super) fn wait_for_host(&self, access: Access) -> Result<(), Error> {
+        self.pool.refuse_after_fork()?;
+        if self.uses.get().is_none() {
+            return Ok(());
+        }
+        self.uses().synchronize(&self.pool, access)
+    }
+
+    /// Copies from another block to this one, on this one's stream. It needs this one's `&mut`.
+    ///
+    /// # Safety
+    ///
+    /// `to` and `from` must be the starts of ranges of that size in the two blocks.
+    pub(super) unsafe fn copy_from<R>(
+        &self,
+        to: u64,
+        source: &Block<R>,
+        from: u64,
+        bytes: usize,
+    ) -> Result<(), Error> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        if (self.pool.memory(), source.pool.memory()) == (Memory::Pinned, Memory::Pinned) {
+            source.wait_for_host(Access::Read)?;
+            self.wait_for_host(Access::Write)?;
+            // SAFETY: both are host memory that no stream is changing, in different blocks.
+            unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
+            return Ok(());
+        }
+        self.pool.refuse_after_fork()?;
+        let site = self.here();
+        site.located.enter(&self.pool, |driver, _| {
+            // SAFETY: each block's next conflicting use, and its free, will wait for the copy.
+            let copy = || Ok(unsafe { driver.copy(to, from, bytes as u64, site.located.stream) }?);
+            self.access(site, Access::Write, || source.access(site, Access::Read, copy))
+        })
+    }
+
+    /// Makes the block's stream wait for all its uses. False if that could not be done.
+    #[cold]
+    fn gather(&self, mut uses: Uses) -> bool {
+        if !self.pool.may_clean_up() {
+            mem::forget(uses);
+            return false;
+        }
+        let gathered = !uses.lost && uses.hold_back(&self.pool, self.here(), Access::Write).is_ok();
+        uses.clear(&self.pool);
+        gathered
+    }
+}
+
+impl<S> Drop for Block<S> {
+    #[inline]
+    fn drop(&mut self) {
+        let gathered = self.take_uses().is_none_or(|uses| self.gather(uses));
+        let is_here = self.home.is_here();
+        let release = || {
+            // A free on the origin covers another thread's per-thread stream, and the caller's.
+            let stream = is_here.then_some(self.home.located.stream);
+            // SAFETY: the stream is alive and behind every use (promise 2).
+            unsafe { self.pool.release(self.address, stream) };
+            Ok(())
+        };
+        let is_ordered = gathered && (is_here || self.is_at_origin);
+        if !is_ordered || in_context(&self.pool, self.home, release).is_err() {
+            // SAFETY: the block is live, and nothing can use it after this.
+            unsafe { self.pool.release_unordered(self.address) };
+        }
+    }
+}

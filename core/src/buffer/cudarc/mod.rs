@@ -1,0 +1,217 @@
+//! Buffers on an `Arc<CudaStream>` as cudarc 0.19's slices and kernel arguments.
+
+mod launch;
+mod ticket;
+
+use alloc::sync::Arc;
+
+use ::cudarc::driver::sys::{CUdeviceptr, CUresult};
+use ::cudarc::driver::{
+    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, HostSlice, LaunchArgs,
+    PushKernelArg, SyncOnDrop,
+};
+
+use super::block::Block;
+use super::uses::{Access, Site};
+use super::{Device, Pinned, Pod, Scalar, StreamOwner, Vector, View, ViewMut};
+use crate::driver::Context;
+use crate::transfer::Located;
+use crate::{Error, Memory, Stream};
+use ticket::Ticket;
+
+type Shared = Arc<CudaStream>;
+
+fn locate(stream: &CudaStream) -> Located {
+    Located {
+        stream: Stream::from_handle(stream.cu_stream() as u64),
+        context: Context(stream.context().cu_ctx() as u64),
+    }
+}
+
+// SAFETY: cudarc destroys the stream only with its last `Arc`, and never changes the handles.
+unsafe impl StreamOwner for Shared {
+    #[inline]
+    fn raw_stream(&self) -> Stream {
+        locate(self).stream
+    }
+
+    #[inline]
+    fn raw_context(&self) -> Option<Context> {
+        Some(locate(self).context)
+    }
+}
+
+/// A use that cudarc is about to queue.
+#[derive(Clone, Copy)]
+struct Coming {
+    site: Site,
+    device: usize,
+    access: Access,
+    address: u64,
+    /// Whether cudarc will record a ticket's event after it.
+    is_recorded: bool,
+}
+
+impl Block<Shared> {
+    /// Orders the use, and returns the ticket whose event must be recorded after it, if any.
+    fn admit(&self, coming: Coming) -> Result<Option<&Ticket>, Error> {
+        let Coming { site, access, .. } = coming;
+        self.pool.refuse_after_fork()?;
+        let mut uses = self.uses();
+        let lasts = site == self.home || site.located.stream.is_default();
+        // The host waits for pinned memory, and an event right after the copy ends that soonest.
+        if lasts && !(coming.is_recorded && self.pool.memory() == Memory::Pinned) {
+            return uses.begin_open(&self.pool, site, access).map(|()| None);
+        }
+        let ticket: *const Ticket = Ticket::issue(&mut uses, &self.pool, coming)?;
+        // SAFETY: the ticket is boxed, and only a write, `set_stream` or the drop removes it. Each
+        // of those needs the buffer's `&mut`, which cannot be had while the result is borrowed.
+        Ok(Some(unsafe { &*ticket }))
+    }
+
+    /// cudarc's traits cannot fail, so this falls back on waiting for everything, now and later.
+    #[cold]
+    fn lose_track(&self, cause: &dyn core::fmt::Display) {
+        crate::report(format_args!("cannot track a use of a buffer by cudarc: {cause}"));
+        if self.pool.refuse_after_fork().is_ok() {
+            self.uses().lost = true;
+            if self.pool.synchronize().is_ok() {
+                return;
+            }
+        }
+        self.stream.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+    }
+
+    #[inline]
+    fn guard<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
+        let site = Site::here(locate(stream));
+        if self.is_plainly_ordered(site) {
+            return SyncOnDrop::Record(None);
+        }
+        let (device, address) = (stream.context().ordinal(), self.address);
+        let is_recorded = stream.context().is_managing_stream_synchronization();
+        match self.admit(Coming { site, device, access, address, is_recorded }) {
+            Ok(None) => SyncOnDrop::Record(None),
+            Ok(Some(ticket)) if is_recorded => ticket.guard(stream),
+            Ok(Some(_)) => SyncOnDrop::sync_stream(stream),
+            Err(error) => {
+                self.lose_track(&error);
+                SyncOnDrop::sync_stream(stream)
+            }
+        }
+    }
+
+    /// Adds `address`, which lies in this block, to a launch's arguments.
+    #[inline]
+    fn push<'a>(&'a self, launch: &mut LaunchArgs<'a>, address: &'a u64, access: Access) {
+        let ticket = match launch::target(launch) {
+            Some((site, _)) if self.is_plainly_ordered(site) => Ok(None),
+            Some((site, device)) => {
+                self.admit(Coming { site, device, access, address: *address, is_recorded: true })
+            }
+            None => Err(Error::Unsupported("finding the stream of this cudarc's launches")),
+        };
+        match ticket.inspect_err(|error| self.lose_track(error)) {
+            Ok(Some(ticket)) => launch.arg(ticket.slice()),
+            _ => launch.arg(address),
+        };
+    }
+}
+
+/// Implements the traits for reading, given the path from the type to its block, address and length.
+macro_rules! readable {
+    ($($name:ty, |$this:ident| $block:expr, $address:expr, $len:expr;)*) => {$(
+        impl<'v, T: Pod> DeviceSlice<T> for $name {
+            fn len(&self) -> usize {
+                let $this = self;
+                $len
+            }
+
+            fn stream(&self) -> &Shared {
+                let $this = self;
+                &$block.stream
+            }
+        }
+
+        impl<'v, T: Pod> DevicePtr<T> for $name {
+            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+                let $this = self;
+                ($address, $block.guard(stream, Access::Read))
+            }
+        }
+
+        // SAFETY: the argument is one device pointer, which outlives the launch.
+        unsafe impl<'a, 'b: 'a, 'v, T: Pod> PushKernelArg<&'b $name> for LaunchArgs<'a> {
+            fn arg(&mut self, $this: &'b $name) -> &mut Self {
+                $block.push(self, &$address, Access::Read);
+                self
+            }
+        }
+    )*};
+}
+
+/// As `readable!`, for writing.
+macro_rules! writable {
+    ($($name:ty, |$this:ident| $block:expr, $address:expr;)*) => {$(
+        impl<'v, T: Pod> DevicePtrMut<T> for $name {
+            fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+                let $this = self;
+                ($address, $block.guard(stream, Access::Write))
+            }
+        }
+
+        // SAFETY: the argument is one device pointer, which outlives the launch.
+        unsafe impl<'a, 'b: 'a, 'v, T: Pod> PushKernelArg<&'b mut $name> for LaunchArgs<'a> {
+            fn arg(&mut self, $this: &'b mut $name) -> &mut Self {
+                $block.push(self, &$address, Access::Write);
+                self
+            }
+        }
+    )*};
+}
+
+/// Implements `HostSlice` for types that have a `view`.
+macro_rules! host_slice {
+    ($($name:ty;)*) => {$(
+        impl<T: Pod> HostSlice<T> for $name {
+            fn len(&self) -> usize {
+                self.view().len()
+            }
+
+            unsafe fn stream_synced_slice<'a>(&'a self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
+                let view = self.view();
+                // SAFETY: the range is host memory, and the caller uses it on that stream only.
+                (unsafe { view.host_range().as_ref() }, view.block.guard(stream, Access::Read))
+            }
+
+            unsafe fn stream_synced_mut_slice<'a>(
+                &'a mut self,
+                stream: &'a CudaStream,
+            ) -> (&'a mut [T], SyncOnDrop<'a>) {
+                let view = self.view();
+                // SAFETY: as above, and `self` is borrowed mutably for as long.
+                (unsafe { view.host_range().as_mut() }, view.block.guard(stream, Access::Write))
+            }
+        }
+    )*};
+}
+
+readable! {
+    Vector<T, Device, Shared>, |vector| vector.block, vector.block.address, vector.view().len;
+    Scalar<T, Device, Shared>, |scalar| scalar.0.block, scalar.0.block.address, scalar.view().len;
+    View<'v, T, Device, Shared>, |view| view.block, view.address, view.len;
+    ViewMut<'v, T, Device, Shared>, |outer| outer.view.block, outer.view.address, outer.view.len;
+}
+
+writable! {
+    Vector<T, Device, Shared>, |vector| vector.block, vector.block.address;
+    Scalar<T, Device, Shared>, |scalar| scalar.0.block, scalar.0.block.address;
+    ViewMut<'v, T, Device, Shared>, |outer| outer.view.block, outer.view.address;
+}
+
+// `View` is missing because the trait has no read-only half.
+host_slice! {
+    Vector<T, Pinned, Shared>;
+    Scalar<T, Pinned, Shared>;
+    ViewMut<'_, T, Pinned, Shared>;
+}

@@ -1,0 +1,274 @@
+//! Which streams have used a block, so that the next use, the host and the free come after them.
+//!
+//! The rule is that of a readers-writer lock: a read waits for the last write, and a write waits
+//! for that and for every read since. A write needs the buffer's `&mut`, so only reads are ever
+//! concurrent, and an entry is removed only while nothing borrows it.
+
+use alloc::boxed::Box;
+use core::any::Any;
+use core::mem;
+use std::collections::HashMap;
+
+use crate::pool::thread_serial;
+use crate::transfer::{Fence, Located};
+use crate::{Error, Pool, Stream};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
+/// A stream, with the context and the thread that a default stream's handle leaves open.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Site {
+    pub(super) located: Located,
+    /// Zero, except for a per-thread stream.
+    thread: u64,
+}
+
+impl Site {
+    /// The stream as the calling thread reads its handle.
+    #[inline]
+    pub(super) fn here(located: Located) -> Self {
+        let thread = if located.stream == Stream::PER_THREAD { thread_serial() } else { 0 };
+        Self { located, thread }
+    }
+
+    #[inline]
+    pub(super) fn is_here(self) -> bool {
+        self == Self::here(self.located)
+    }
+
+    /// Where to record a fence for it. Another thread's per-thread stream has no handle, but the
+    /// legacy stream waits for it.
+    fn reachable(self) -> Located {
+        if self.is_here() {
+            self.located
+        } else {
+            Located { stream: Stream::LEGACY, ..self.located }
+        }
+    }
+}
+
+/// Tells streams apart although handles are recycled.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Identity {
+    /// The buffer's own, which it keeps alive.
+    Home,
+    Id(u64),
+    /// Asking a capturing stream for its id would break the capture.
+    Branch {
+        capture: u64,
+        handle: u64,
+        thread: u64,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    stream: Identity,
+    pub(super) capture: Option<u64>,
+    /// For a use with an owner, the address that the owner stands for; else zero.
+    address: u64,
+}
+
+/// The reads, or the write, of one stream.
+#[derive(Default)]
+pub(super) struct Use {
+    /// Set while the use has work that `fence` does not cover. The stream must still exist when
+    /// that is needed, so only the buffer's own and default streams are left like this.
+    open: Option<Site>,
+    pub(super) fence: Option<Fence>,
+    /// Owns the fence's event, if another library records it.
+    pub(super) owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Use {
+    #[cfg(feature = "cudarc-0-19")]
+    pub(super) fn owned(fence: Fence, owner: Box<dyn Any + Send + Sync>) -> Self {
+        Self { open: None, fence: Some(fence), owner: Some(owner) }
+    }
+
+    fn close(&mut self, pool: &Pool, site: Site) -> Result<(), Error> {
+        if let Some(old) = self.fence.replace(Fence::record(pool, site.reachable())?) {
+            old.destroy(pool);
+        }
+        self.open = None;
+        Ok(())
+    }
+
+    /// The fence that a stream in this capture, or the host, has to wait for.
+    fn fence_for(&mut self, pool: &Pool, capture: Option<u64>) -> Result<Option<&Fence>, Error> {
+        if let Some(site) = self.open {
+            self.close(pool, site)?;
+            return Ok(self.fence.as_ref());
+        }
+        // One from another capture stands for a graph's nodes, whose launches the program orders.
+        Ok(self.fence.as_ref().filter(|fence| fence.capture.is_none() || fence.capture == capture))
+    }
+
+    fn discard(self, pool: &Pool) {
+        match (self.fence, self.owner) {
+            (Some(fence), None) => fence.destroy(pool),
+            (Some(fence), Some(owner)) => {
+                // The owner's destructor would call the driver in whatever context and mode.
+                let is_alive = pool.gateway().is_alive(fence.life) == Ok(true);
+                match is_alive.then(|| pool.gateway().enter(fence.life.handle)) {
+                    Some(Ok(_scope)) => drop(owner),
+                    _ => mem::forget(owner),
+                }
+            }
+            (None, _) => {}
+        }
+    }
+}
+
+pub(super) struct Uses {
+    home: Site,
+    write: Option<(Key, Use)>,
+    reads: HashMap<Key, Use>,
+    /// Some use could not be tracked, so only waiting for everything is safe.
+    pub(super) lost: bool,
+}
+
+impl Uses {
+    /// For a block that no work has been given.
+    pub(super) fn none(home: Site) -> Self {
+        Self { home, write: None, reads: HashMap::new(), lost: false }
+    }
+
+    /// For a block that its own stream has been using untracked, and may be reading right now.
+    pub(super) fn at_home(home: Site) -> Self {
+        let key = Key { stream: Identity::Home, capture: None, address: 0 };
+        let open = || (key, Use { open: Some(home), ..Use::default() });
+        Self { write: Some(open()), reads: HashMap::from([open()]), ..Self::none(home) }
+    }
+
+    /// Changes the buffer's own stream, after a write there has replaced the old one's entries.
+    pub(super) fn move_home(&mut self, home: Site) {
+        self.home = home;
+    }
+
+    fn key(&self, pool: &Pool, site: Site, address: u64) -> Result<Key, Error> {
+        let handle = site.located.stream;
+        site.located.enter(pool, |driver, capture| {
+            let stream = match capture {
+                _ if site == self.home => Identity::Home,
+                Some(capture) => {
+                    Identity::Branch { capture, handle: handle.raw(), thread: site.thread }
+                }
+                None => Identity::Id(driver.stream_id(handle)?),
+            };
+            Ok(Key { stream, capture, address })
+        })
+    }
+
+    fn conflicts(&mut self, access: Access) -> impl Iterator<Item = (&Key, &mut Use)> {
+        let reads = (access == Access::Write).then(|| self.reads.iter_mut());
+        self.write.iter_mut().map(|(key, write)| (&*key, write)).chain(reads.into_iter().flatten())
+    }
+
+    /// Makes the stream wait for the uses that conflict with this access.
+    pub(super) fn hold_back(
+        &mut self,
+        pool: &Pool,
+        site: Site,
+        access: Access,
+    ) -> Result<(), Error> {
+        let own = self.key(pool, site, 0)?;
+        for (_, other) in
+            self.conflicts(access).filter(|(key, _)| Key { address: 0, ..**key } != own)
+        {
+            if let Some(fence) = other.fence_for(pool, own.capture)? {
+                fence.hold_back(pool, site.located)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Blocks the host until the uses that conflict with this access have finished.
+    pub(super) fn synchronize(&mut self, pool: &Pool, access: Access) -> Result<(), Error> {
+        self.recover(pool, access)?;
+        for (_, other) in self.conflicts(access) {
+            if let Some(fence) = other.fence_for(pool, None)?.filter(|f| f.capture.is_none()) {
+                fence.synchronize(pool)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn recover(&mut self, pool: &Pool, access: Access) -> Result<(), Error> {
+        if self.lost {
+            pool.synchronize()?;
+            // Under a read, the use that was lost may not have been queued yet.
+            self.lost = access == Access::Read;
+        }
+        Ok(())
+    }
+
+    /// Orders a new use, and returns its entry, which `make` supplies if there is none. After a
+    /// write that entry alone stands for all earlier uses, so the caller must make it cover them.
+    pub(super) fn begin(
+        &mut self,
+        pool: &Pool,
+        (site, access, address): (Site, Access, u64),
+        make: impl FnOnce(Key) -> Result<Use, Error>,
+    ) -> Result<&mut Use, Error> {
+        self.recover(pool, access)?;
+        self.hold_back(pool, site, access)?;
+        // Only now, because a wait may have drawn the stream into a capture.
+        let key = self.key(pool, site, address)?;
+        if access == Access::Read {
+            let entry = self.reads.remove(&key).map_or_else(|| make(key), Ok)?;
+            return Ok(self.reads.entry(key).or_insert(entry));
+        }
+        let entry = match self.write.take_if(|(old, _)| *old == key) {
+            Some((_, entry)) => entry,
+            None => make(key)?,
+        };
+        // The same stream's reads are kept, so that its events are made only once.
+        let kept = self.reads.remove_entry(&key);
+        self.clear(pool);
+        self.reads.extend(kept);
+        Ok(&mut self.write.insert((key, entry)).1)
+    }
+
+    /// Orders a new use, and leaves its fence to be recorded when it is needed.
+    pub(super) fn begin_open(
+        &mut self,
+        pool: &Pool,
+        site: Site,
+        access: Access,
+    ) -> Result<(), Error> {
+        self.begin(pool, (site, access, 0), |_| Ok(Use::default()))?.open = Some(site);
+        Ok(())
+    }
+
+    /// Records the fence of a use from [`begin_open`](Self::begin_open), whose work is now queued.
+    pub(super) fn close(&mut self, pool: &Pool, site: Site, access: Access) -> Result<(), Error> {
+        let closed = self.key(pool, site, 0).and_then(|key| {
+            let entry = match access {
+                Access::Read => self.reads.get_mut(&key),
+                Access::Write => self.write.as_mut().map(|(_, entry)| entry),
+            };
+            entry.map_or(Ok(()), |entry| entry.close(pool, site))
+        });
+        if closed.is_err() {
+            // The stream may be gone by the time that the fence is needed.
+            self.lost = true;
+            for (_, entry) in self.conflicts(Access::Write) {
+                entry.open.take_if(|open| *open == site);
+            }
+        }
+        closed
+    }
+
+    pub(super) fn clear(&mut self, pool: &Pool) {
+        self.write
+            .take()
+            .into_iter()
+            .chain(self.reads.drain())
+            .for_each(|(_, old)| old.discard(pool));
+    }
+}

@@ -1,0 +1,209 @@
+//! [`Vector`]: an owned, growable run of uninitialised elements.
+
+use alloc::vec::Vec;
+use core::fmt;
+use core::marker::PhantomData;
+use core::ops::RangeBounds;
+
+use super::block::Block;
+use super::{Pinned, Place, Pod, StreamOwner, View, ViewMut};
+use crate::{Error, Memory, Pool, Stream, Upload};
+
+/// Elements of type `T` in memory `M`, on a stream that `S` keeps alive.
+///
+/// New elements hold whatever was in the memory before. Dropping the vector frees its memory in
+/// stream order, behind all its uses, without making the host wait.
+pub struct Vector<T, M, S = Stream> {
+    pub(super) block: Block<S>,
+    len: usize,
+    marker: PhantomData<(T, M)>,
+}
+
+#[inline]
+fn bytes_for<T>(len: usize) -> Result<usize, Error> {
+    len.checked_mul(size_of::<T>())
+        .ok_or(Error::InvalidArgument("the element count times the element size overflows"))
+}
+
+#[inline]
+fn check_memory<M: Place>(pool: &Pool) -> Result<(), Error> {
+    match M::MEMORY {
+        wanted if wanted == pool.memory() => Ok(()),
+        Memory::Device => Err(Error::InvalidArgument("a device buffer needs a device pool")),
+        Memory::Pinned => Err(Error::InvalidArgument("a pinned buffer needs a pinned pool")),
+    }
+}
+
+impl<T: Pod, M: Place, S: StreamOwner> Vector<T, M, S> {
+    /// Allocates `len` elements on the stream.
+    #[inline]
+    pub fn new(pool: &Pool, len: usize, stream: &S) -> Result<Self, Error> {
+        check_memory::<M>(pool)?;
+        let block = Block::new(pool, bytes_for::<T>(len)?, align_of::<T>(), stream)?;
+        Ok(Self { block, len, marker: PhantomData })
+    }
+
+    /// A copy of host data, which may be overwritten on return. See [`Pool::upload`].
+    pub fn from_host(pool: &Pool, source: &[T], stream: &S) -> Result<Self, Error> {
+        check_memory::<M>(pool)?;
+        if M::MEMORY == Memory::Pinned || size_of_val(source) == 0 {
+            let mut vector = Self::new(pool, source.len(), stream)?;
+            return vector.copy_from_host(source).map(|()| vector);
+        }
+        pool.with_context(|| Self::from_upload(pool.upload(source)?, stream))
+    }
+
+    /// Takes over an upload. The stream waits for the copy on the GPU.
+    pub fn from_upload(upload: Upload, stream: &S) -> Result<Self, Error> {
+        check_memory::<M>(upload.pool())?;
+        let len = upload.len().checked_div(size_of::<T>()).unwrap_or(0);
+        if len * size_of::<T>() != upload.len() || !(upload.address() as *const T).is_aligned() {
+            return Err(Error::InvalidArgument("the upload does not hold whole, aligned elements"));
+        }
+        Ok(Self { block: Block::from_upload(upload, stream)?, len, marker: PhantomData })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The length that the vector can reach without moving.
+    pub fn capacity(&self) -> usize {
+        self.block.bytes.checked_div(size_of::<T>()).unwrap_or(usize::MAX)
+    }
+
+    /// The first element's address; 0 with no capacity.
+    ///
+    /// Work that is given it on a device vector's own stream is in order, as long as no other
+    /// stream uses the vector. All other work needs [`View::read_on`] or [`ViewMut::write_on`].
+    pub fn address(&self) -> u64 {
+        self.block.address
+    }
+
+    /// The pool that the memory is from.
+    pub fn pool(&self) -> &Pool {
+        &self.block.pool
+    }
+
+    /// The stream on which the vector is copied into, moved and freed.
+    pub fn stream(&self) -> &S {
+        &self.block.stream
+    }
+
+    /// Changes the stream. The new one waits on the GPU for the vector's earlier uses.
+    pub fn set_stream(&mut self, stream: &S) -> Result<(), Error> {
+        self.block.pool.clone().with_context(|| self.block.set_stream(stream))
+    }
+
+    /// Makes room for `capacity` elements in all, moving the elements if need be.
+    pub fn reserve(&mut self, capacity: usize) -> Result<(), Error> {
+        if capacity > self.capacity() { self.move_to(capacity) } else { Ok(()) }
+    }
+
+    /// Changes the length, and keeps the elements that remain. It grows no further than asked.
+    pub fn resize(&mut self, len: usize) -> Result<(), Error> {
+        self.reserve(len)?;
+        self.len = len;
+        Ok(())
+    }
+
+    /// Gives back the room beyond the length, by moving the elements.
+    pub fn shrink_to_fit(&mut self) -> Result<(), Error> {
+        if bytes_for::<T>(self.len)? < self.block.bytes { self.move_to(self.len) } else { Ok(()) }
+    }
+
+    /// A copy in the same pool and on the same stream.
+    pub fn try_clone(&self) -> Result<Self, Error> {
+        self.pool().with_context(|| self.copy_with_capacity(self.len))
+    }
+
+    /// After an error the vector is as it was.
+    fn move_to(&mut self, capacity: usize) -> Result<(), Error> {
+        let pool = self.pool().clone();
+        pool.with_context(|| self.copy_with_capacity(capacity).map(|moved| *self = moved))
+    }
+
+    fn copy_with_capacity(&self, capacity: usize) -> Result<Self, Error> {
+        let block = self.block.sibling(bytes_for::<T>(capacity)?, align_of::<T>())?;
+        let mut copy = Self { block, len: self.len, marker: PhantomData };
+        copy.copy_from(self).map(|()| copy)
+    }
+
+    /// All the elements, for reading.
+    #[inline]
+    pub fn view(&self) -> View<'_, T, M, S> {
+        View { block: &self.block, address: self.block.address, len: self.len, marker: PhantomData }
+    }
+
+    /// All the elements, for writing.
+    #[inline]
+    pub fn view_mut(&mut self) -> ViewMut<'_, T, M, S> {
+        ViewMut { view: self.view(), marker: PhantomData }
+    }
+
+    /// Some of the elements, for reading, or an error if the range is out of bounds.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T, M, S>, Error> {
+        self.view().slice(range)
+    }
+
+    /// Some of the elements, for writing, or an error if the range is out of bounds.
+    pub fn slice_mut(
+        &mut self,
+        range: impl RangeBounds<usize>,
+    ) -> Result<ViewMut<'_, T, M, S>, Error> {
+        Ok(ViewMut { view: self.slice(range)?, marker: PhantomData })
+    }
+
+    /// See [`ViewMut::copy_from`].
+    pub fn copy_from<'s, N: Place, R: StreamOwner + 's>(
+        &mut self,
+        source: impl Into<View<'s, T, N, R>>,
+    ) -> Result<(), Error> {
+        self.view_mut().copy_from(source)
+    }
+
+    /// See [`ViewMut::copy_from_host`].
+    pub fn copy_from_host(&mut self, source: &[T]) -> Result<(), Error> {
+        self.view_mut().copy_from_host(source)
+    }
+
+    /// See [`View::copy_to_host`].
+    pub fn copy_to_host(&self, to: &mut [T]) -> Result<(), Error> {
+        self.view().copy_to_host(to)
+    }
+
+    /// See [`View::to_vec`].
+    pub fn to_vec(&self) -> Result<Vec<T>, Error> {
+        self.view().to_vec()
+    }
+}
+
+impl<T: Pod, S: StreamOwner> Vector<T, Pinned, S> {
+    /// See [`View::values`].
+    pub fn values(&self) -> Result<impl ExactSizeIterator<Item = T>, Error> {
+        self.view().values()
+    }
+
+    /// See [`ViewMut::fill_with`].
+    pub fn fill_with(&mut self, value_at: impl FnMut(usize) -> T) -> Result<(), Error> {
+        self.view_mut().fill_with(value_at)
+    }
+}
+
+impl<'a, T: Pod, M: Place, S: StreamOwner> From<&'a Vector<T, M, S>> for View<'a, T, M, S> {
+    fn from(vector: &'a Vector<T, M, S>) -> Self {
+        vector.view()
+    }
+}
+
+impl<T, M, S> fmt::Debug for Vector<T, M, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} elements at {:#x}", self.len, self.block.address)
+    }
+}

@@ -1,0 +1,251 @@
+//! Finds the CUDA driver and holds its entry points, with the reasons why it may be unusable.
+//!
+//! cudarc finds the library. Its wrappers are not called: they panic when a symbol is missing,
+//! return an enum that a newer driver's codes do not fit, and exist or not according to the CUDA
+//! version that a dependant builds for. Handles are passed as the 64-bit integers that they are.
+
+use alloc::format;
+use alloc::string::String;
+use core::ffi::{c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUresult};
+
+use crate::driver::{DriverError, DriverResult};
+
+const _: () = assert!(size_of::<usize>() == size_of::<u64>(), "CUDA needs a 64-bit target");
+
+/// CUDA 12.0, the first with `cuStreamGetId` and `cuCtxGetId`.
+const OLDEST_VERSION: c_int = 12_000;
+
+const STUB_LIBRARY: i32 = CUresult::CUDA_ERROR_STUB_LIBRARY as i32;
+const NO_DEVICE: i32 = CUresult::CUDA_ERROR_NO_DEVICE as i32;
+const DRIVER_MISMATCH: i32 = CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH as i32;
+
+/// `CUmemLocation`. cudarc's fields differ between CUDA versions, though the layout does not.
+#[repr(C)]
+pub(super) struct Location {
+    kind: c_uint,
+    device: c_int,
+}
+
+impl Location {
+    pub(super) fn device(device: c_int) -> Self {
+        Self { kind: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_uint, device }
+    }
+}
+
+/// `CUmemAllocationProp` and `CUmemPoolProps`, which start alike and take zeros for the rest.
+#[repr(C)]
+pub(super) struct Properties<const REST: usize> {
+    kind: c_uint,
+    shareable_handles: c_uint,
+    location: Location,
+    rest: [u64; REST],
+}
+
+pub(super) type PageProperties = Properties<2>;
+pub(super) type PoolProperties = Properties<9>;
+
+impl<const REST: usize> Properties<REST> {
+    pub(super) fn on_device(device: c_int) -> Self {
+        Self {
+            kind: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as c_uint,
+            shareable_handles: 0,
+            location: Location::device(device),
+            rest: [0; REST],
+        }
+    }
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub(super) struct Access {
+    pub(super) location: Location,
+    pub(super) flags: c_uint,
+}
+
+const _: () = {
+    assert!(size_of::<PageProperties>() == size_of::<sys::CUmemAllocationProp>());
+    assert!(size_of::<PoolProperties>() == size_of::<sys::CUmemPoolProps>());
+    assert!(size_of::<Access>() == size_of::<sys::CUmemAccessDesc>());
+};
+
+macro_rules! entry_points {
+    ($($name:ident($($argument:ty),*);)*) => {
+        /// The initialised driver. Each field has the name of the symbol that it points to.
+        #[allow(non_snake_case)]
+        pub(crate) struct Api {
+            pub(super) version: c_int,
+            /// From CUDA 12.5.
+            pub(super) cuCtxRecordEvent: Option<unsafe extern "C" fn(u64, u64) -> i32>,
+            $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> i32,)*
+        }
+
+        impl Api {
+            fn resolve(version: c_int) -> Result<Self, String> {
+                // SAFETY: each field's type is its symbol's signature in cuda.h.
+                unsafe {
+                    Ok(Self {
+                        version,
+                        cuCtxRecordEvent: symbol("cuCtxRecordEvent").ok(),
+                        $($name: symbol(stringify!($name))?,)*
+                    })
+                }
+            }
+        }
+    };
+}
+
+// The versions of the symbols are those of CUDA 12.0's cuda.h. Later drivers keep them all.
+entry_points! {
+    cuStreamIsCapturing(u64, *mut c_uint);
+    cuStreamGetId(u64, *mut u64);
+    cuCtxGetId(u64, *mut u64);
+    cuCtxGetCurrent(*mut u64);
+    cuStreamGetCtx(u64, *mut u64);
+
+    cuInit(c_uint);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
+    cuDeviceTotalMem_v2(*mut u64, c_int);
+    cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
+    cuDevicePrimaryCtxRetain(*mut u64, c_int);
+    cuDevicePrimaryCtxRelease_v2(c_int);
+    cuCtxGetDevice(*mut c_int);
+    cuCtxPushCurrent_v2(u64);
+    cuCtxPopCurrent_v2(*mut u64);
+    cuCtxSynchronize();
+
+    cuMemAlloc_v2(*mut u64, u64);
+    cuMemFree_v2(u64);
+    cuMemHostAlloc(*mut u64, u64, c_uint);
+    cuMemFreeHost(u64);
+    cuMemGetInfo_v2(*mut u64, *mut u64);
+    cuMemcpyAsync(u64, u64, u64, u64);
+
+    cuStreamCreate(*mut u64, c_uint);
+    cuStreamDestroy_v2(u64);
+    cuStreamWaitEvent(u64, u64, c_uint);
+    cuEventCreate(*mut u64, c_uint);
+    cuEventDestroy_v2(u64);
+    cuEventRecord(u64, u64);
+    cuEventQuery(u64);
+    cuEventSynchronize(u64);
+
+    cuStreamGetCaptureInfo_v2(u64, *mut c_uint, *mut u64, *mut u64, *mut u64, *mut u64);
+    cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuUserObjectCreate(*mut u64, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint);
+    cuUserObjectRelease(u64, c_uint);
+    cuGraphRetainUserObject(u64, u64, c_uint, c_uint);
+
+    cuMemPoolCreate(*mut u64, *const PoolProperties);
+    cuMemPoolDestroy(u64);
+    cuMemPoolSetAttribute(u64, c_uint, *const u64);
+    cuMemPoolTrimTo(u64, u64);
+    cuMemAllocFromPoolAsync(*mut u64, u64, u64, u64);
+    cuMemFreeAsync(u64, u64);
+
+    cuMemGetAllocationGranularity(*mut u64, *const PageProperties, c_uint);
+    cuMemAddressReserve(*mut u64, u64, u64, u64, u64);
+    cuMemAddressFree(u64, u64);
+    cuMemCreate(*mut u64, u64, *const PageProperties, u64);
+    cuMemRelease(u64);
+    cuMemMap(u64, u64, u64, u64, u64);
+    cuMemSetAccess(u64, u64, *const Access, u64);
+    cuMemUnmap(u64, u64);
+}
+
+/// Calls an entry point. Each pointer argument must be a reference to a value that outlives the
+/// call, and each handle one that the `Driver` trait's caller vouches for.
+macro_rules! call {
+    ($api:expr, $name:ident($($argument:expr),*)) => {{
+        let function = $api.$name;
+        // SAFETY: the signature is the symbol's own, and the arguments are as described above.
+        let code = unsafe { function($($argument),*) };
+        $crate::cuda::api::check(stringify!($name), code)
+    }};
+}
+
+/// As `call!`, for an entry point that writes its result through the argument marked `out`.
+macro_rules! fetch {
+    ($api:expr, $name:ident(out $(, $argument:expr)*)) => {{
+        let mut out = 0;
+        $crate::cuda::api::call!($api, $name(&mut out $(, $argument)*)).map(|()| out)
+    }};
+    ($api:expr, $name:ident($argument:expr, out)) => {{
+        let mut out = 0;
+        $crate::cuda::api::call!($api, $name($argument, &mut out)).map(|()| out)
+    }};
+}
+
+pub(super) use {call, fetch};
+
+#[inline(always)]
+pub(super) fn check(call: &'static str, code: i32) -> DriverResult<()> {
+    if code == 0 { Ok(()) } else { Err(DriverError::new(call, code)) }
+}
+
+/// # Safety
+///
+/// The library must be present, and `F` must be the symbol's type.
+unsafe fn symbol<F: Copy>(name: &str) -> Result<F, String> {
+    // SAFETY: the caller vouches for both, and cudarc never unloads the library.
+    let found = unsafe { sys::culib().get::<F>(name.as_bytes()) };
+    found.map(|function| *function).map_err(|_| {
+        format!(
+            "the CUDA driver library has no {name}: Millpond needs a driver for CUDA 12.0 or later"
+        )
+    })
+}
+
+impl Api {
+    /// The driver, loaded and initialised on the first call, or the reason why it is unusable.
+    pub(crate) fn get() -> Result<&'static Self, &'static str> {
+        static API: OnceLock<Result<Api, String>> = OnceLock::new();
+        API.get_or_init(Self::load).as_ref().map_err(String::as_str)
+    }
+
+    fn load() -> Result<Self, String> {
+        // SAFETY: loading the driver runs its initialisers, which have no preconditions.
+        if !unsafe { sys::is_culib_present() } {
+            return Err("no CUDA driver: libcuda.so.1 cannot be loaded. Install NVIDIA's driver, \
+                        or use driver=sim to run without a GPU"
+                .into());
+        }
+        let mut version = 0;
+        // SAFETY: the library is present, the signature is cuda.h's, and `version` is writable.
+        let code = unsafe {
+            symbol::<unsafe extern "C" fn(*mut c_int) -> i32>("cuDriverGetVersion")?(&mut version)
+        };
+        check("cuDriverGetVersion", code).map_err(explain_failed_start)?;
+        if version < OLDEST_VERSION {
+            let (major, minor) = split_version(version);
+            return Err(format!(
+                "the CUDA driver is too old: it supports CUDA {major}.{minor}, and Millpond needs \
+                 12.0 or later"
+            ));
+        }
+        let api = Self::resolve(version)?;
+        call!(api, cuInit(0)).map_err(explain_failed_start)?;
+        Ok(api)
+    }
+}
+
+pub(super) fn split_version(version: c_int) -> (u32, u32) {
+    (version.unsigned_abs() / 1000, version.unsigned_abs() % 1000 / 10)
+}
+
+fn explain_failed_start(error: DriverError) -> String {
+    let cause = match error.code() {
+        STUB_LIBRARY => {
+            "the CUDA driver that was loaded is the toolkit's stub: take its stubs directory off \
+             the library path, and install NVIDIA's driver"
+        }
+        NO_DEVICE => "the CUDA driver finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES",
+        DRIVER_MISMATCH => "the CUDA driver library does not match the loaded kernel module",
+        _ => return format!("the CUDA driver cannot start: {error}"),
+    };
+    format!("{cause} ({} returned {})", error.call(), error.code())
+}

@@ -1,0 +1,8 @@
+//! The CUDA shim and the cudarc integration, on a stand-in for libcuda that the simulator drives.
+
+#[path = "../pool/child.rs"]
+mod child;
+mod fake;
+mod loading;
+mod shim;
+mod with_cudarc;

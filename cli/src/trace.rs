@@ -11,7 +11,7 @@ use tempfile::SpooledTempFile;
 use crate::log::{Action, Reader, Step, Warning};
 
 /// The steps of a shorter log never touch the disk.
-const MAX_SPOOL_IN_MEMORY: usize = 4 << 20;
+const MAX_SPOOL_IN_MEMORY: usize = 256 << 10;
 const SPOOL_ERROR: &str = "cannot keep the rows in a temporary file (TMPDIR says where it goes)";
 
 pub struct Trace {
@@ -29,7 +29,7 @@ pub struct Facts {
     /// How many requests failed in the recorded program.
     pub failures: u64,
     pub last_failure: Option<Moment>,
-    /// Entry `n` has the sizes from `2^n` to just under twice that.
+    /// By size class: see [`size_range`].
     pub sizes: Vec<Usage>,
     pub streams: Vec<Usage>,
     pub stream_names: Vec<String>,
@@ -50,7 +50,6 @@ pub struct Moment {
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub allocations: u64,
-    pub total_bytes: u64,
     pub peak_live_bytes: u64,
     /// Blocks that were freed on another stream than their own.
     pub freed_elsewhere: u64,
@@ -90,7 +89,7 @@ impl Facts {
     fn count(&mut self, step: Step, origins: &mut Vec<usize>) -> Result<()> {
         let index = self.steps;
         self.steps += 1;
-        let size_class = step.bytes.max(1).ilog2() as usize;
+        let size_class = size_class(step.bytes);
         match step.action {
             Action::Allocate { slot } => {
                 self.allocations += 1;
@@ -127,10 +126,20 @@ impl Facts {
 impl Usage {
     fn add(&mut self, bytes: u64) {
         self.allocations += 1;
-        self.total_bytes = self.total_bytes.saturating_add(bytes);
         self.live_bytes += bytes;
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
     }
+}
+
+/// Class 0 is under 1 KiB, and each later class spans a factor of four.
+fn size_class(bytes: u64) -> usize {
+    (bytes.max(1).ilog2() / 2).saturating_sub(4) as usize
+}
+
+/// The least size in a class, and the least above it.
+pub fn size_range(class: usize) -> (u64, u64) {
+    let least = 256_u64 << (2 * class);
+    (if class == 0 { 0 } else { least }, least.saturating_mul(4))
 }
 
 /// An entry of a dense table, which grows to hold it.

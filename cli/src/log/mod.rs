@@ -44,3 +44,14 @@ pub enum Action {
     /// A request that failed in the recorded program.
     Failure,
 }
+
+impl Step {
+    /// A log whose total would overflow is refused before it is replayed.
+    pub fn live_bytes_after(self, before: u64) -> u64 {
+        match self.action {
+            Action::Allocate { .. } => before + self.bytes,
+            Action::Free { .. } => before - self.bytes,
+            Action::Nothing | Action::Failure => before,
+        }
+    }
+}

@@ -145,12 +145,22 @@ impl<'a> Rows<'a> {
             (Some(text), None) => !text[0].is_ascii_digit() && !begins_a_verb(text),
             _ => false,
         };
-        is_title || is_comment(&self.record) || self.columns.is_header(&self.record)
+        // As in a row of units or of totals.
+        let is_empty = |place| self.record.get(place).is_some_and(|cell| trim(cell).is_empty());
+        let names_no_call = is_empty(self.columns.action) && is_empty(self.columns.pointer);
+        is_title
+            || names_no_call
+            || is_comment(&self.record)
+            || self.columns.is_header(&self.record)
     }
 }
 
+/// A spreadsheet's error value, such as `#N/A` or `#VALUE!`, does not make its row a comment.
 fn is_comment(record: &ByteRecord) -> bool {
-    record.as_slice().starts_with(b"#")
+    match record.get(0) {
+        Some(b"#N/A" | [b'#', b'A'..=b'Z', .., b'!' | b'?']) => false,
+        first => first.is_some_and(|cell| cell.starts_with(b"#")),
+    }
 }
 
 fn hash(text: &[u8]) -> u64 {

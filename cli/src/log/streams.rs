@@ -37,7 +37,7 @@ pub struct Streams {
 impl Streams {
     pub fn new() -> Self {
         let numbers = HashMap::from([(Key::Handle(0), LEGACY_STREAM)]);
-        Self { numbers, names: vec!["default".to_owned()] }
+        Self { numbers, names: vec!["0 (default)".to_owned()] }
     }
 
     pub fn number(&mut self, stream: &[u8], thread: &[u8]) -> Result<usize> {
@@ -46,7 +46,7 @@ impl Streams {
         }
         Ok(*self.numbers.entry(Key::new(stream, thread)).or_insert_with_key(|key| {
             self.names.push(match key {
-                Key::PerThread(thread) => format!("thread {}", cells::printable(thread)),
+                Key::PerThread(thread) => format!("0x2 (thread {})", cells::printable(thread)),
                 Key::Handle(_) | Key::Name(_) => cells::printable(stream),
             });
             self.names.len() - 1
@@ -55,10 +55,11 @@ impl Streams {
 
     /// Whether the text names no stream seen so far, but is how the name of one begins.
     pub fn is_fragment(&self, stream: &[u8], thread: &[u8]) -> bool {
-        let is_longer = |name: &String| name.len() > stream.len();
-        stream.eq_ignore_ascii_case(b"0x")
-            || !self.numbers.contains_key(&Key::new(stream, thread))
-                && self.names.iter().any(|n| is_longer(n) && n.as_bytes().starts_with(stream))
+        let continues = |(key, &number): (&Key, &usize)| {
+            !matches!(key, Key::PerThread(_)) && self.names[number].as_bytes().starts_with(stream)
+        };
+        let is_known = self.numbers.contains_key(&Key::new(stream, thread));
+        stream.eq_ignore_ascii_case(b"0x") || (!is_known && self.numbers.iter().any(continues))
     }
 
     pub fn into_names(self) -> Vec<String> {

@@ -133,7 +133,13 @@ fn blank_lines_pass_in_silence_and_titles_with_a_warning() {
     assert_reads_as_clean(with_line(1, "Memory log, \"run 3\n"), &["line 1: skipped a title"]);
     assert_reads_as_clean(with_line(4, "Second epoch,,,,,"), &["line 4: skipped a title"]);
     assert_reads_as_clean(with_line(4, "#7,t,allocate,0x1,1,0"), &["line 4: skipped a title"]);
+    assert_reads_as_clean(with_line(2, ",s,,,bytes,"), &["line 2: skipped a title"]);
     assert_reads_as_clean(with_line(4, HEADER), &["line 4: skipped a title"]);
+}
+
+#[test]
+fn a_spreadsheets_error_value_is_not_a_comment() {
+    assert_reads_as_clean(CLEAN.replace("\n7,", "\n#N/A,").replace("\n8,", "\n#REF!,"), &[]);
 }
 
 #[test]
@@ -237,7 +243,7 @@ fn only_the_per_thread_stream_differs_by_thread() {
         .map(|row| row.replace(',', ",t,allocate,(nil),0,") + "\n");
     let log = read(format!("{HEADER}{}", rows.concat()));
     assert_eq!(log.steps.iter().map(|step| step.2).collect::<Vec<_>>(), [0, 0, 0, 1, 2, 1, 3, 3]);
-    assert_eq!(log.streams, ["default", "thread 7", "thread 8", "0xAB"]);
+    assert_eq!(log.streams, ["0 (default)", "0x2 (thread 7)", "0x2 (thread 8)", "0xAB"]);
 }
 
 #[test]

@@ -1,0 +1,5 @@
+//! The `millpond` tool.
+
+fn main() -> std::process::ExitCode {
+    millpond_cli::main()
+}

@@ -220,6 +220,7 @@ impl<S> Block<S> {
             return Ok(());
         }
         self.pool.refuse_after_fork()?;
+        self.pool.check_same_driver(&source.pool)?;
         let site = self.here();
         site.located.enter(&self.pool, |driver, _| {
             // SAFETY: each block's next conflicting use, and its free, will wait for the copy.

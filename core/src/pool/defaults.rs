@@ -9,7 +9,7 @@ use std::env::{self, VarError};
 use std::sync::OnceLock;
 
 use super::source::{self, Home, Source, refuse_after_fork};
-use super::{Pool, PoolError, ProcessLock};
+use super::{Origin, Pool, PoolError, ProcessLock};
 use crate::driver::Context;
 use crate::{Backing, Error, Memory, Options, OptionsError, Stream};
 
@@ -81,7 +81,7 @@ impl Settled {
         if let Some(pool) = find(home.context) {
             return Ok(pool);
         }
-        let pool = Pool::build(self.source.driver(home), &self.options, true)?;
+        let pool = Pool::build(self.source.driver(home), &self.options, Origin::Default)?;
         let end = entries().last().map_or(&FIRST, |entry| &entry.next);
         Ok(&end
             .get_or_init(|| Box::leak(Box::new(Entry { home, pool, next: OnceLock::new() })))
@@ -96,10 +96,8 @@ impl Settled {
         }
         let mut options = self.options.clone().memory(Memory::Pinned).backing(Backing::Plain);
         (options.config.limit, options.config.keep) = (None, None);
-        // Pinned memory dies with its context, and the program may destroy one that it made.
-        let device = source::chosen_home(self.source, self.options.device)?.device;
-        let driver = self.source.driver(self.source.primary_home(device)?);
-        let pool = Pool::build(driver, &options, true)?;
+        let driver = self.source.driver(source::chosen_home(self.source, &options)?);
+        let pool = Pool::build(driver, &options, Origin::Default)?;
         Ok(PINNED.get_or_init(|| pool))
     }
 

@@ -19,7 +19,7 @@ use core::{fmt, ptr};
 use crate::driver::Driver;
 use crate::trace::Recorder;
 use crate::transfer::Staging;
-use crate::{Allocator, Error, Memory, Options, process};
+use crate::{Allocator, DriverKind, Error, Memory, Options, process};
 pub(crate) use ambient::{ProcessLock, thread_serial};
 pub use error::PoolError;
 pub use source::{DeviceInfo, DriverInfo};
@@ -42,12 +42,21 @@ fn sweep_graveyard() {
     GRAVEYARD.lock().append(&mut buried);
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Default,
+    BuiltIn,
+    OwnDriver,
+}
+
 /// Aligned so that the reference counts do not share a cache line with what a warm hit reads.
 #[repr(align(128))]
 struct Shared {
     allocator: ManuallyDrop<AnyAllocator>,
     staging: Staging,
     recorder: Option<Arc<Recorder>>,
+    /// `None` for a driver of the caller's.
+    driver: Option<DriverKind>,
     is_default: bool,
 }
 
@@ -94,8 +103,8 @@ impl Pool {
     /// Makes an allocator on a built-in driver. It does not read `MILLPOND_OPTIONS`.
     pub fn new(options: &Options) -> Result<Self, PoolError> {
         let source = source::open(options.driver_kind())?;
-        let home = source::chosen_home(source, options.device)?;
-        Ok(Self::build(source.driver(home), options, false)?)
+        let home = source::chosen_home(source, options)?;
+        Ok(Self::build(source.driver(home), options, Origin::BuiltIn)?)
     }
 
     /// Makes an allocator on a driver of the caller's. `driver` and `device` in the options are
@@ -104,15 +113,17 @@ impl Pool {
     /// # Safety
     ///
     /// The driver must behave as the trait describes. In particular, if transfers or pinned
-    /// buffers are used, the addresses of its pinned memory must be host memory.
+    /// buffers are used, the addresses of its pinned memory must be host memory, and its buffers
+    /// may exchange copies only with those of pools on the same machine, real or simulated.
     pub unsafe fn with_driver(
         driver: impl Driver + 'static,
         options: &Options,
     ) -> Result<Self, Error> {
-        Self::build(Box::new(driver), options, false)
+        Self::build(Box::new(driver), options, Origin::OwnDriver)
     }
 
-    fn build(driver: Box<dyn Driver>, options: &Options, is_default: bool) -> Result<Self, Error> {
+    fn build(driver: Box<dyn Driver>, options: &Options, origin: Origin) -> Result<Self, Error> {
+        let is_default = origin == Origin::Default;
         sweep_graveyard();
         let mut allocator = Allocator::new(driver, &options.allocator_config())?;
         let recorder = options.trace.as_ref().and_then(|path| match allocator.memory() {
@@ -127,6 +138,7 @@ impl Pool {
             allocator: ManuallyDrop::new(allocator),
             staging: Staging::default(),
             recorder,
+            driver: (origin != Origin::OwnDriver).then(|| options.driver_kind()),
             is_default,
         }))))
     }
@@ -181,6 +193,17 @@ impl Pool {
     pub unsafe fn from_raw(raw: *const c_void) -> Self {
         // SAFETY: the pointer is that of a live `Arc<Shared>`; the caller keeps the count right.
         Self(ManuallyDrop::new(unsafe { Arc::from_raw(raw.cast()) }))
+    }
+
+    /// Refuses a copy between the simulator and CUDA, each of which would misread the other's
+    /// addresses and events.
+    pub(crate) fn check_same_driver(&self, other: &Self) -> Result<(), Error> {
+        if self.0.driver.zip(other.0.driver).is_some_and(|(own, others)| own != others) {
+            return Err(Error::InvalidArgument(
+                "one buffer is CUDA's and the other the simulator's",
+            ));
+        }
+        Ok(())
     }
 
     pub(crate) fn staging(&self) -> &Staging {

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicU64, Ordering};
 
 use super::PoolError;
 use crate::driver::{Context, Driver, DriverResult, Stream};
-use crate::{DriverKind, Error, process};
+use crate::{DriverKind, Error, Memory, Options, process};
 
 /// The context that an allocator serves.
 #[derive(Clone, Copy)]
@@ -73,13 +73,16 @@ pub(super) fn device_home(source: &dyn Source, device: u32) -> Result<Home, Pool
 }
 
 /// The named device's primary context, else the current context, else device 0's.
-pub(super) fn chosen_home(source: &dyn Source, device: Option<u32>) -> Result<Home, PoolError> {
-    if device.is_none()
+pub(super) fn chosen_home(source: &dyn Source, options: &Options) -> Result<Home, PoolError> {
+    if options.device.is_none()
         && let Some(context) = source.current_context()?
     {
-        return Ok(source.home_of(context)?);
+        let home = source.home_of(context)?;
+        // Pinned memory serves every context, but dies with its own, which the program may destroy.
+        let is_pinned = options.config.memory == Memory::Pinned;
+        return Ok(if is_pinned { source.primary_home(home.device)? } else { home });
     }
-    device_home(source, device.unwrap_or(0))
+    device_home(source, options.device.unwrap_or(0))
 }
 
 /// What a built-in driver has.

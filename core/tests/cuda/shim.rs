@@ -105,8 +105,12 @@ fn a_free_on_the_legacy_stream_spares_a_blocking_streams_capture() {
 }
 
 #[test]
-fn a_simulated_stream_is_refused() {
+fn a_simulated_stream_or_buffer_is_refused() {
     on_stand_in(|sim| {
+        let [mut simulated, real] = ["driver=sim", ""]
+            .map(|text| DeviceVec::<u8>::new(&pool(text), 1, &Stream::LEGACY).unwrap());
+        assert!(simulated.copy_from(&real).unwrap_err().to_string().contains("simulator"));
+
         let stream = sim.create_stream(0);
         let errors = [
             pool("").allocate(1, stream).unwrap_err().into(),

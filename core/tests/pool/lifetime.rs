@@ -55,6 +55,7 @@ fn the_device_is_the_named_one_or_else_the_current_one() {
     sim.set_current(Some(own));
     assert_eq!(made("driver=sim").unwrap().context(), own);
     assert_eq!(made("driver=sim,device=1").unwrap().context(), sim.primary_context(1));
+    assert_eq!(made("driver=sim,memory=pinned").unwrap().context(), sim.primary_context(1));
     let error = made("driver=sim,device=2").unwrap_err();
     assert!(matches!(error, PoolError::NoSuchDevice { device: 2, count: 2, .. }), "{error}");
 }

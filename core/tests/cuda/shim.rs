@@ -72,11 +72,11 @@ fn a_capture_that_one_pool_knows_of_stops_anothers_context_fence() {
     on_stand_in(|sim| {
         let (capturing, trimming, stream) = (pool(""), pool(""), sim.create_stream(0));
         for _ in 0..3 {
-            // SAFETY: no work uses the block.
-            unsafe { trimming.free_sync(trimming.allocate_sync(1, 0).unwrap()) }.unwrap();
+            let block = trimming.allocate_sync(1, 0).unwrap();
             sim.begin_capture(stream, CaptureMode::GLOBAL).unwrap();
             drop(DeviceVec::<u8>::new(&capturing, 1, &to_cuda(stream)).unwrap());
-            drop(DeviceVec::<u8>::new(&trimming, 1, &to_cuda(sim.create_stream(0))).unwrap());
+            // SAFETY: no work uses the block. Only a context-wide fence can bring it back.
+            unsafe { trimming.free_sync(block) }.unwrap();
             trimming.trim(0).unwrap();
             let graph = sim.end_capture(stream).unwrap();
             assert!(capturing.stats().unwrap().graph_bytes > 0);

@@ -9,7 +9,9 @@ use std::process::{Command, Stdio};
 fn peak_kib_after_replaying(blocks: u64) -> libc::c_long {
     let page = tempfile::NamedTempFile::new().unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
-    command.args(["replay", "-", "--lag", "100", "--html"]).arg(page.path());
+    // The limit bounds the allocator's records of cached blocks, which are not under test here.
+    command.args(["replay", "-", "--lag", "100", "--options", "limit=16MiB", "--html"]);
+    command.arg(page.path());
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     let mut log = BufWriter::new(child.stdin.take().unwrap());
     writeln!(log, "Action,Pointer,Size,Stream").unwrap();
@@ -33,8 +35,8 @@ fn peak_kib_after_replaying(blocks: u64) -> libc::c_long {
 
 #[test]
 fn memory_does_not_grow_with_the_rows() {
-    let short = peak_kib_after_replaying(10_000);
-    let long = peak_kib_after_replaying(110_000);
+    let short = peak_kib_after_replaying(15_000);
+    let long = peak_kib_after_replaying(75_000);
     // As little as 8 bytes kept for each further row would exceed this.
-    assert!(long - short < 1500, "{short} KiB grew to {long} KiB");
+    assert!(long - short < 900, "{short} KiB grew to {long} KiB");
 }

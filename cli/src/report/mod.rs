@@ -88,8 +88,8 @@ impl Report<'_> {
     fn logged_failure(&self) -> Option<String> {
         let last = self.facts.last_failure?;
         Some(format!(
-            "{} failed in the recorded program, which the replay leaves out. {} at line {}: {}, \
-             with {} live.",
+            "The replay leaves out {} that failed in the recorded program.\n\
+             {} at line {}: {}, with {} live.",
             counted(self.facts.failures, "request"),
             if self.facts.failures == 1 { "It is" } else { "The last is" },
             last.step.line,

@@ -17,10 +17,12 @@ pub fn summary(report: &Report) -> String {
     lines.join("\n") + "\n"
 }
 
+/// Breaks lines at spaces, but not between a size and its unit.
 fn wrap(text: &str) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for word in text.split(' ') {
-        match lines.last_mut().filter(|line| line.len() + word.len() < LINE_WIDTH) {
+        let is_unit = word.trim_end_matches([',', ';', '.', ')']).ends_with('B');
+        match lines.last_mut().filter(|line| is_unit || line.len() + word.len() < LINE_WIDTH) {
             Some(line) => line.extend([" ", word]),
             None => lines.push(word.to_owned()),
         }

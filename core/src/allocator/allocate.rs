@@ -204,7 +204,7 @@ impl<D: Driver> Allocator<D> {
             if request.bytes > visit.central.ceiling() || request.alignment > self.total_bytes {
                 drop(visit);
                 Err(self.out_of_memory(&request))
-            } else if let Some(address) = self.search(visit, &request)? {
+            } else if let Some(address) = self.search(self.refresh(visit, &request)?, &request)? {
                 Ok(address)
             } else {
                 self.obtain_with_effort(&mut request)
@@ -223,9 +223,32 @@ impl<D: Driver> Allocator<D> {
         result
     }
 
+    /// A poor fit for a large block is costly, so it is chosen with other streams' finished frees
+    /// in view.
+    #[inline]
+    fn refresh<'a>(
+        &'a self,
+        visit: Visit<'a, D>,
+        request: &Request,
+    ) -> Result<Visit<'a, D>, Error> {
+        let fenced = visit.central.order.fenced();
+        if request.size <= MAX_ROUNDED || fenced.iter().all(|&line| line == visit.line) {
+            return Ok(visit);
+        }
+        drop(visit);
+        self.poll()?;
+        self.visit(request.caller)
+    }
+
     /// The steps after a miss, the cheapest first, with a search after each.
     #[inline(never)]
     fn obtain_with_effort(&self, request: &mut Request) -> Result<u64, Error> {
+        if request.size > MAX_ROUNDED {
+            // Large blocks are what streams must share, and an event is cheap beside their work.
+            let mut visit = self.visit(request.caller)?;
+            let line = visit.line;
+            visit.central.seats.want_others(&self.lanes, line);
+        }
         if self.poll()?
             && let Some(address) = self.search(self.visit(request.caller)?, request)?
         {
@@ -240,7 +263,7 @@ impl<D: Driver> Allocator<D> {
             match self.grow(request)? {
                 Growth::Served(address) => return Ok(address),
                 Growth::Again => {}
-                Growth::Short(shortfall) => self.relieve(request, &mut relief, shortfall)?,
+                Growth::Short => self.relieve(request, &mut relief)?,
             }
         }
     }
@@ -283,6 +306,8 @@ impl<D: Driver> Allocator<D> {
         let found = (order.find(line, kind, &fit, thorough))
             .or_else(|| may_cross.then(|| order.find(line, other_kind, &fit, thorough)).flatten())
             .or_else(|| order.join_run(line, kind, &fit, thorough));
+        let found =
+            found.filter(|&(range, _)| thorough || !central.is_worth_sparing(range, request.size));
         found.map(|(range, start)| self.hand_out(visit, request, range, start)).transpose()
     }
 

@@ -15,6 +15,9 @@ pub(super) const DRIVER_PAGE: u64 = 2 << 20;
 const MAX_SMALL: u64 = 1 << 20;
 const MAX_SMALL_SEGMENT: u64 = 32 << 20;
 
+/// A block may pin this much of an empty segment, and half its own size, without a second thought.
+const MAX_PINNED_SLACK: u64 = 16 << 20;
+
 /// Rounding to a class turns a spread of sizes into hits, and costs up to an eighth. It goes up
 /// to the first size while memory is plentiful, and only up to the second when it is not.
 pub(super) const MAX_ROUNDED: u64 = 4 << 20;
@@ -121,8 +124,8 @@ impl Central {
         let ahead = match kind {
             _ if self.keep.is_some() => 0,
             Kind::Small if self.is_roomy() => (self.small_bytes / 4).min(MAX_SMALL_SEGMENT),
-            Kind::Large if self.stats.limit_bytes.is_none() => held / 4,
-            Kind::Large if self.is_roomy() => held / 4,
+            Kind::Large if self.stats.limit_bytes.is_some() => 0,
+            Kind::Large if need < held => (held / 4).max(need + need / 8),
             _ => 0,
         };
         // A tiny limit or `keep` would be used up by a single page.
@@ -130,6 +133,19 @@ impl Central {
             DRIVER_PAGE.min(self.ceiling() / 16).min(self.keep.map_or(u64::MAX, |keep| keep / 2));
         let size = need.max(ahead).next_multiple_of(1 << page.max(GRANULE).ilog2());
         Some(size.min(headroom / GRANULE * GRANULE).max(need))
+    }
+
+    /// Near the limit, a block should not pin an empty segment much larger than itself while
+    /// there is room for one of its own: an empty segment can still be traded for another size.
+    #[inline]
+    pub(super) fn is_worth_sparing(&self, range: Id, size: u64) -> bool {
+        self.stats.limit_bytes.is_some()
+            && self.order.heap[range].size > size + size / 2 + MAX_PINNED_SLACK
+            && self.config.backing == Backing::Plain
+            && !self.has_reserved
+            && !self.is_roomy()
+            && size + DRIVER_PAGE <= self.headroom()
+            && self.order.is_blockless(range)
     }
 
     pub(super) fn count_arrival(&mut self, bytes: u64, kind: Kind) {

@@ -15,8 +15,8 @@ pub(super) enum Growth {
     Served(u64),
     /// Something changed, so search again.
     Again,
-    /// The limit or the driver lacks about this many bytes.
-    Short(u64),
+    /// The limit or the driver has no room.
+    Short,
 }
 
 impl<D: Driver> Allocator<D> {
@@ -72,7 +72,7 @@ impl<D: Driver> Allocator<D> {
             _ => central.segment_size(need.saturating_add(slack.min(DRIVER_PAGE)), kind),
         };
         let Some(wish) = wish else {
-            return Ok(Growth::Short(need.saturating_sub(central.headroom()).max(1)));
+            return Ok(Growth::Short);
         };
         central.order.heap.reserve(1)?;
         let segment = central.order.heap.create(0, 0, kind);
@@ -97,7 +97,7 @@ impl<D: Driver> Allocator<D> {
             Err(error) => {
                 central.order.heap.discard(segment);
                 let is_full = error.code() == DriverError::OUT_OF_MEMORY;
-                return if is_full { Ok(Growth::Short(need)) } else { Err(error.into()) };
+                return if is_full { Ok(Growth::Short) } else { Err(error.into()) };
             }
         };
         let record = &mut central.order.heap[segment];

@@ -52,6 +52,7 @@ impl<D: Driver> Allocator<D> {
     }
 
     /// Whether a block at this address is live or in a bin.
+    #[cfg(feature = "std")]
     pub(crate) fn owns(&self, address: u64) -> bool {
         !self.is_forked() && self.table.find(&self.blocks, address).is_some()
     }

@@ -13,7 +13,7 @@ use crate::pages::{Number, Pages, Progress, Source, Step};
 /// Mapping costs by the page, and part of a page is lost at each edge of a run of blocks. So a
 /// page is this size, or less where the limit would hold few of them.
 const MAX_PAGE: u64 = 8 << 20;
-const PAGES_IN_LIMIT: u64 = 512;
+const PAGES_IN_LIMIT: u64 = 4096;
 
 /// Addresses reserved for each byte of the card. Holes use up addresses, not memory.
 const ADDRESSES_A_BYTE: u64 = 8;
@@ -94,7 +94,7 @@ impl<D: Driver> Allocator<D> {
         let page_bytes = pages.page_bytes;
         let plan = pages.plan(order, line, kind, request.span())?;
         let Some(plan) = plan.filter(|plan| plan.new_pages * page_bytes <= headroom) else {
-            return Ok(Growth::Short(request.span()));
+            return Ok(Growth::Short);
         };
         let mut window = pages.open_window(order, line, kind, plan)?;
         visit.central.errands_begun += 1;
@@ -109,7 +109,7 @@ impl<D: Driver> Allocator<D> {
             let step = match pages.next_step(order, line, &window, may_create) {
                 Ok(Some(step)) => step,
                 other => {
-                    failure = Some(other.map(|_| Growth::Short(page_bytes)));
+                    failure = Some(other.map(|_| Growth::Short));
                     break;
                 }
             };
@@ -130,9 +130,7 @@ impl<D: Driver> Allocator<D> {
             let (pages, order) = central.pages_and_order();
             pages.end_step(order, line, &mut window, step, progress);
             failure = match result {
-                Err(error) if error.code() == DriverError::OUT_OF_MEMORY => {
-                    Some(Ok(Growth::Short(page_bytes)))
-                }
+                Err(error) if error.code() == DriverError::OUT_OF_MEMORY => Some(Ok(Growth::Short)),
                 Err(error) => Some(Err(error.into())),
                 Ok(()) => lane_error.map(Err),
             };

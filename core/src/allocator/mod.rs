@@ -199,11 +199,13 @@ impl<D: Driver> Allocator<D> {
         }
     }
 
+    #[cfg(feature = "std")]
     pub(crate) fn set_observer(&mut self, observer: Observer) {
         self.observer = Some(observer);
         self.is_observed = true;
     }
 
+    #[cfg(feature = "std")]
     pub(crate) fn gateway(&self) -> &Gateway<D> {
         &self.gateway
     }

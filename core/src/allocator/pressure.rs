@@ -32,12 +32,7 @@ pub(super) struct Relief {
 
 impl<D: Driver> Allocator<D> {
     /// Takes one step towards serving the request, or fails when none is left.
-    pub(super) fn relieve(
-        &self,
-        request: &mut Request,
-        relief: &mut Relief,
-        shortfall: u64,
-    ) -> Result<(), Error> {
+    pub(super) fn relieve(&self, request: &mut Request, relief: &mut Relief) -> Result<(), Error> {
         let Some(horizon) = relief.horizon else {
             relief.horizon = Some(self.gather(request)?);
             return Ok(());
@@ -63,7 +58,8 @@ impl<D: Driver> Allocator<D> {
             *relief = Relief::default();
             return Ok(());
         }
-        if may_wait && !self.is_expandable() && self.release_segments(ALL_KINDS, shortfall)? {
+        // All of them, since the wait is the same and the room lets later blocks fit exactly.
+        if may_wait && !self.is_expandable() && self.release_segments(ALL_KINDS, u64::MAX)? {
             return self.trim_pool(0);
         }
         if !is_hopeless && !core::mem::replace(&mut relief.has_fenced_contexts, true) {

@@ -10,6 +10,7 @@ use crate::order::Role;
 impl<D: Driver> Allocator<D> {
     /// Gives back all it can. Returns false if a later call could give back more, because a graph
     /// holds memory or a capture is keeping a context-wide fence away.
+    #[cfg(feature = "std")]
     pub(crate) fn wind_down(&self) -> bool {
         let mut is_done = true;
         // Dropping the allocator tries again, and reports what fails.

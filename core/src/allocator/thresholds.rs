@@ -20,6 +20,10 @@ const NOVICE_FREES_WITHOUT_REUSE: u64 = if cfg!(any(loom, fuzzing)) { 4 } else {
 /// unfenced. A run of short-lived streams therefore stops stranding memory.
 const EXPOSED_BYTES_A_FREE: u64 = 256 << 10;
 
+/// Once streams have competed for memory, a threshold is earned at this rate by the frees since
+/// the lane was last asked to fence, instead of doubling freely.
+const BYTES_A_FREE: u64 = 128 << 10;
+
 /// A lane that does not reuse its memory gains only fewer events: one to this many frees.
 const FREES_A_BATCH: u64 = 16;
 const MAX_BATCH_BYTES: u64 = 32 << 20;
@@ -38,6 +42,8 @@ pub(super) struct Seat {
     pub(super) has_reused: bool,
     pub(super) recent_frees: u64,
     earlier_frees: u64,
+    /// `earlier_frees` when it was last asked to fence.
+    frees_when_wanted: u64,
     /// The lane's requested bytes when they were last handed in.
     pub(super) requested: u64,
     /// Admissions that have found it idle since its last call.
@@ -55,6 +61,9 @@ pub(super) struct Seats {
     exposure_cap: u64,
     /// The timeline that last used the heap, and its allocations since another did.
     streak: (Line, u32),
+    /// The first timeline to run short of memory, and whether another has since.
+    first_short: Option<Line>,
+    is_contested: bool,
 }
 
 impl Seats {
@@ -71,6 +80,8 @@ impl Seats {
             total_cap: 0,
             exposure_cap: 0,
             streak,
+            first_short: None,
+            is_contested: false,
         })
     }
 
@@ -116,6 +127,7 @@ impl Seats {
         let others = self.granted_bytes - old;
         let novice = if has_reused { NOVICE_FREES } else { NOVICE_FREES_WITHOUT_REUSE };
         let wish = if core::mem::take(&mut seat.is_wanted) {
+            seat.frees_when_wanted = seat.earlier_frees;
             0
         } else if seat.earlier_frees < novice + (others + unfenced) / EXPOSED_BYTES_A_FREE {
             old
@@ -124,6 +136,8 @@ impl Seats {
         } else {
             old.max((bytes / frees.max(1) * FREES_A_BATCH).min(MAX_BATCH_BYTES))
         };
+        let earned = (seat.earlier_frees - seat.frees_when_wanted).saturating_mul(BYTES_A_FREE);
+        let wish = if self.is_contested { wish.min(earned.max(old)) } else { wish };
         let total_cap = self.total_cap.min(self.exposure_cap.saturating_sub(unfenced));
         self.set_threshold(lane, wish.min(self.lane_cap).min(total_cap.saturating_sub(others)));
     }
@@ -136,6 +150,7 @@ impl Seats {
 
     /// Asks every lane that may hold unfenced bytes, except the one on `line`, to fence.
     pub(super) fn want_others(&mut self, lanes: &Lanes, line: Line) {
+        self.is_contested |= *self.first_short.get_or_insert(line) != line;
         for position in 0..self.granted.len() {
             let lane = self.granted[position];
             if self.seats[lane].line != line {

@@ -32,7 +32,8 @@ void with_one_switch(const allocator& owner, Body body) {
       static_cast<call*>(user)->thrown = std::current_exception();
     }
   };
-  check(millpond_with_context(owner.get(), run, &pending));
+  // Failing to switch is no reason to leave a free undone. The body's own calls report any fault.
+  if (millpond_with_context(owner.get(), run, &pending) != MILLPOND_OK) return body();
   if (pending.thrown) std::rethrow_exception(pending.thrown);
 }
 
@@ -55,7 +56,7 @@ class buffer {
   /// Alignment 0 means 256. The buffer keeps its alignment when it grows.
   buffer(std::size_t bytes, stream_view stream, const allocator& owner, std::size_t alignment = 0)
       : buffer(unallocated{}, stream, owner, alignment) {
-    data_ = owner_.allocate(bytes, stream_, alignment_);
+    on_own_stream([&] { data_ = owner_.allocate(bytes, stream_, alignment_); });
     size_ = capacity_ = bytes;
   }
 
@@ -97,14 +98,7 @@ class buffer {
   }
 
   ~buffer() {
-    if (!data_) return;
-    if (history_ != history::left_a_thread && stream_is_reachable()) {
-      owner_.deallocate(data_, stream_);
-    } else if (history_ == history::on_its_origin) {
-      owner_.deallocate_on_origin(data_);
-    } else {
-      owner_.deallocate_sync(data_);
-    }
+    if (data_) on_own_stream([this] { deallocate(); });
   }
 
   void* data() noexcept { return data_; }
@@ -136,7 +130,7 @@ class buffer {
     const bool reachable = stream_is_reachable();
     if (stream.get() == stream_.get() && reachable) return;
     if (data_) {
-      order(stream_, stream);
+      detail::with_one_switch(owner_, [&] { order(stream_, stream); });
       const bool left = !reachable || history_ == history::left_a_thread;
       history_ = left ? history::left_a_thread : history::moved;
     }
@@ -146,7 +140,7 @@ class buffer {
 
   /// Keeps the memory from reuse until the work already queued on another stream has finished.
   void declare_use(stream_view stream) const {
-    if (data_) owner_.declare_use(data_, stream);
+    if (data_) detail::with_one_switch(owner_, [&] { owner_.declare_use(data_, stream); });
   }
 
   void swap(buffer& other) noexcept {
@@ -185,6 +179,23 @@ class buffer {
   }
 
   bool stream_is_reachable() const noexcept { return thread_ == thread_of(stream_); }
+
+  /// For an allocation or a free. A warm one needs no switch, except that every question about
+  /// the per-thread stream must be asked in its context.
+  template <class Body>
+  void on_own_stream(Body body) const {
+    thread_ != 0 ? detail::with_one_switch(owner_, body) : body();
+  }
+
+  void deallocate() const noexcept {
+    if (history_ != history::left_a_thread && stream_is_reachable()) {
+      owner_.deallocate(data_, stream_);
+    } else if (history_ == history::on_its_origin) {
+      owner_.deallocate_on_origin(data_);
+    } else {
+      owner_.deallocate_sync(data_);
+    }
+  }
 
   /// Called after queuing work on `stream_`, which on another thread is not the stream that the
   /// free will follow.

@@ -128,6 +128,11 @@ impl Simulator {
         self.0.with(|state| state.broken_captures)
     }
 
+    /// The captures and graphs that are not yet gone, launches included.
+    pub fn graphs(&self) -> usize {
+        self.0.with(|state| state.graphs.len())
+    }
+
     pub fn outstanding(&self) -> Outstanding {
         self.0.with(|state| {
             let [pages, mappings, reservations] = state.pages.counts();

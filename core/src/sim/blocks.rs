@@ -34,13 +34,16 @@ impl Block {
     fn spans(&self, address: u64) -> impl Iterator<Item = Range<u64>> {
         std::iter::once(address..address + self.bytes).chain(self.pages.iter().cloned())
     }
+}
 
-    fn add_claim(&mut self, claim: Touch) {
-        let timeline = claim.stamp.timeline.id;
-        let is_outdone = |old: &Stamp| old.timeline.id == timeline && old.time <= claim.stamp.time;
-        self.claims.retain(|old| !old.stamp.is_known() && !is_outdone(&old.stamp));
-        self.claims.push(claim);
-    }
+/// Adds a claim, in place of the earlier ones that it covers.
+fn add_claim(touches: &mut Vec<Touch>, claim: Touch) {
+    let is_covered =
+        |old: &Stamp| old.timeline.id == claim.stamp.timeline.id && old.time <= claim.stamp.time;
+    touches.retain(|old| {
+        !old.stamp.is_known() && !(old.action.role.is_claim() && is_covered(&old.stamp))
+    });
+    touches.push(claim);
 }
 
 #[derive(Default)]
@@ -165,7 +168,11 @@ impl State {
                 conflict = conflict.take().or_else(|| find_conflict(cell, is_pending));
                 cell.owner = Owner::Block(address);
                 // Earlier accesses stay, so that a caller's own misordering still shows as a race.
-                cell.touches.retain(|old| old.action.role.is_access());
+                // So do the holds of this capture, whose graph goes on touching these bytes.
+                cell.touches.retain(|old| match old.action.role {
+                    Role::Hold => view.follows(&old.stamp),
+                    role => role.is_access(),
+                });
                 cell.touches.extend(ready.clone());
             });
         }
@@ -202,11 +209,14 @@ impl State {
             } else {
                 self.graph_timeline(branch.capture)
             };
-            block.add_claim(Touch::new(Role::Hold, party, Stamp::new(timeline, time)));
+            add_claim(&mut block.claims, Touch::new(Role::Hold, party, Stamp::new(timeline, time)));
             outside = outside.filter(|_| !is_native);
         }
         if let Some(time) = outside {
-            block.add_claim(Touch::new(role, party, Stamp::new(&state.track.timeline, time)));
+            add_claim(
+                &mut block.claims,
+                Touch::new(role, party, Stamp::new(&state.track.timeline, time)),
+            );
             self.claim_accesses(address, block, &self.view(stream));
         }
     }
@@ -230,7 +240,7 @@ impl State {
                     streams[0] = Some(timeline.id);
                 } else {
                     let stamp = Stamp::new(&timeline, self.advance());
-                    block.add_claim(Touch::new(Role::Free, origin, stamp));
+                    add_claim(&mut block.claims, Touch::new(Role::Free, origin, stamp));
                     self.claim_accesses(address, block, &View::of(timeline.clone()));
                 }
                 if handle == Stream::PER_THREAD {
@@ -246,7 +256,7 @@ impl State {
                 party = Party::Context;
                 let all = self.contexts[block.home].all.clone();
                 let stamp = Stamp::new(&all.timeline, self.advance());
-                block.add_claim(Touch::new(Role::Free, party, stamp));
+                add_claim(&mut block.claims, Touch::new(Role::Free, party, stamp));
                 self.claim_accesses(address, block, &View([Some(all), None]));
             }
             (FreedAfter::Nothing, _) => {}
@@ -278,7 +288,7 @@ impl State {
                         unordered.get_or_insert_with(|| old.action.clone());
                     }
                 }
-                cell.touches.extend(block.claims.iter().cloned());
+                block.claims.iter().for_each(|claim| add_claim(&mut cell.touches, claim.clone()));
             });
         }
         if let Some(access) = unordered {
@@ -319,11 +329,12 @@ impl State {
     pub(super) fn lose_blocks_of(&mut self, context: usize) {
         let Self { blocks: Blocks { live, lost }, shadow, .. } = self;
         live.retain(|&address, block| {
-            if block.home == context {
-                block.spans(address).for_each(|span| shadow.clear(span, |_| {}));
+            let is_lost = block.home == context && block.pages.is_empty();
+            if is_lost {
+                shadow.clear(address..address + block.bytes, |_| {});
                 lost.insert(address);
             }
-            block.home != context
+            !is_lost
         });
     }
 }

@@ -127,7 +127,7 @@ impl State {
     pub(super) fn reset_context(&mut self, index: usize) {
         self.abandon_captures_in(index);
         self.drain_context(index);
-        self.contexts[index].all.timeline.learn(u64::MAX);
+        self.contexts[index].all.mark(u64::MAX).learn();
         let streams = self.streams.all.iter().filter(|(_, stream)| stream.context == index);
         for id in streams.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.remove_stream(id);

@@ -203,7 +203,14 @@ impl Driver for SimDriver {
     }
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
-        self.on_stream(Call::Capture, stream, |state, id| Ok(state.capture_status(id)))
+        self.call(Call::Capture, |state| {
+            // The legacy stream cannot die, so anyone may ask it whether a capture is open.
+            let id = match stream {
+                Stream::LEGACY => state.current_context().map(|index| state.contexts[index].legacy),
+                _ => state.resolve_for_driver(stream),
+            };
+            id.map(|id| state.capture_status(id))
+        })
     }
 
     fn exchange_capture_mode(&self, mode: CaptureMode) -> DriverResult<CaptureMode> {

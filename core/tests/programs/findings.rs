@@ -1,0 +1,57 @@
+//! What the random programs have found, each reduced to its cause.
+
+use millpond_core::driver::CaptureMode;
+use millpond_core::sim::{SimDriver, Simulator};
+use millpond_core::{Allocator, Backing, Config, Stream};
+
+use crate::machine::{self, Harness};
+
+const MIB: usize = 1 << 20;
+
+fn cycle(allocator: &Allocator<SimDriver>, bytes: usize, stream: Stream) {
+    let block = allocator.allocate(bytes, stream).unwrap();
+    // SAFETY: nothing else has seen the block.
+    unsafe { allocator.free(block, stream) }.unwrap();
+}
+
+#[test]
+fn per_thread_branches_stay_apart_when_the_driver_cannot_name_threads() {
+    let sim = Simulator::builder().thread_serials(false).build();
+    let allocator = Allocator::new(sim.driver(0), &Config::new()).unwrap();
+    sim.act_as(0);
+    sim.begin_capture(Stream::PER_THREAD, CaptureMode::RELAXED).unwrap();
+    let fork = sim.record(Stream::PER_THREAD);
+    sim.act_as(1);
+    sim.wait(Stream::PER_THREAD, &fork);
+    cycle(&allocator, 4 * MIB, Stream::PER_THREAD);
+    sim.act_as(0);
+    cycle(&allocator, 4 * MIB, Stream::PER_THREAD);
+    sim.assert_clean();
+}
+
+#[test]
+fn every_page_can_be_given_back_at_a_fixed_capacity() {
+    let sim = Simulator::builder().real_memory(false).build();
+    let config = Config::new().backing(Backing::Expandable).capacity(8);
+    let allocator = Allocator::new(sim.driver(0), &config).unwrap();
+    let blocks: Vec<_> =
+        (0..100).map_while(|_| allocator.allocate(24 * MIB, Stream::LEGACY).ok()).collect();
+    for block in blocks {
+        // SAFETY: nothing has used the block.
+        unsafe { allocator.free(block, Stream::LEGACY) }.unwrap();
+    }
+    allocator.trim(0).unwrap();
+    assert_eq!(sim.outstanding().device_bytes, 0);
+}
+
+#[test]
+fn the_whole_card_is_served_when_a_page_is_partly_clean_and_partly_pending() {
+    let program = [
+        1, 55, 22, 0, 119, 214, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 37, 77, 193, 101, 12, 94, 231, 22,
+        65, 205, 229, 124, 10, 207, 157, 138, 44, 240, 62, 139, 24, 102, 202, 222, 86, 30, 76, 77,
+        91, 90, 59, 152, 103, 38, 47, 219, 112, 170, 138, 119, 243, 175, 231, 19, 30, 58, 126, 233,
+        121, 14, 78, 76, 112, 150, 77, 230, 163, 214, 227, 225, 105, 164, 133, 56, 10, 207, 245,
+        135,
+    ];
+    machine::run(&program, Harness::default());
+}

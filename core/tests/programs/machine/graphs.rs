@@ -1,0 +1,157 @@
+//! Captures, with forks and failures, and the graphs that come of them.
+
+use millpond_core::Stream;
+use millpond_core::driver::CaptureMode;
+use millpond_core::sim::{Executable, Graph, Marker, Simulator};
+
+use super::streams::Queue;
+use super::{Machine, log};
+
+const MOST_GRAPHS: usize = 3;
+
+pub struct OpenCapture {
+    serial: u32,
+    thread: usize,
+    /// The stream that began it first.
+    pub members: Vec<Queue>,
+    /// The outside work that a launch must come after.
+    pub inputs: Vec<Marker>,
+    /// The allocator has been shown one of its streams.
+    pub known: bool,
+    pub broken: bool,
+    /// It reads a block that it does not hold, because the call that would have said so failed.
+    spoilt: bool,
+}
+
+impl OpenCapture {
+    pub fn involves(&self, thread: usize) -> bool {
+        let is_its = |member: &Queue| member.thread.is_some_and(|(owner, _)| owner == thread);
+        self.thread == thread || self.members.iter().any(is_its)
+    }
+}
+
+pub struct Captured {
+    graph: Option<Graph>,
+    executable: Executable,
+    trunk: Queue,
+    inputs: Vec<Marker>,
+}
+
+impl Machine {
+    pub(super) fn capture_of(&self, queue: Queue) -> Option<u32> {
+        self.capture.as_ref().filter(|open| open.members.contains(&queue)).map(|open| open.serial)
+    }
+
+    pub(super) fn is_captured(&self, queue: Queue) -> bool {
+        self.capture_of(queue).is_some()
+    }
+
+    /// Whether the stream can take no work: its capture has failed, or it would break one.
+    pub(super) fn is_off_limits(&self, queue: Queue) -> bool {
+        self.capture.as_ref().is_some_and(|open| match queue.handle {
+            Stream::LEGACY => open.members.iter().any(|m| m.blocking && m.context == queue.context),
+            _ => open.broken && open.members.contains(&queue),
+        })
+    }
+
+    /// Notes that a call on this stream succeeded, and gives its capture.
+    pub(super) fn note_capture_call(&mut self, queue: Queue) -> Option<u32> {
+        let serial = self.capture_of(queue)?;
+        let open = self.capture.as_mut()?;
+        open.known |= !open.broken;
+        Some(serial)
+    }
+
+    pub(super) fn spoil_graph(&mut self, queue: Queue) {
+        if let Some(open) = self.capture.as_mut().filter(|open| open.members.contains(&queue)) {
+            open.spoilt = true;
+        }
+    }
+
+    pub(super) fn graph_step(&mut self, what: u8, which: u8, detail: u8) {
+        let queue = self.queue(which);
+        let graph = usize::from(detail).checked_rem(self.graphs.len());
+        match (what % 16, self.capture.is_some(), graph) {
+            (0..4, true, _) => self.fork(queue, detail),
+            (4, true, _) if detail < 64 => {
+                log!(self, "break the capture");
+                let trunk = self.capture.as_ref().map(|open| open.members[0]);
+                trunk.map(|trunk| self.on(trunk, Simulator::synchronize_stream));
+                self.capture.iter_mut().for_each(|open| open.broken = true);
+            }
+            (4..10, true, _) => self.end_capture(),
+            (0..6, false, _) if queue.handle != Stream::LEGACY => self.begin_capture(queue, detail),
+            (6..13, _, Some(graph)) => self.launch(graph, queue),
+            (13, _, Some(graph)) => self.graphs[graph].graph = None,
+            (14.., _, Some(graph)) => {
+                log!(self, "destroy graph {graph}");
+                self.graphs.remove(graph);
+            }
+            _ => {}
+        }
+    }
+
+    fn begin_capture(&mut self, queue: Queue, mode: u8) {
+        let mode = CaptureMode(u32::from(mode % 3));
+        log!(self, "begin_capture({queue}, {mode:?})");
+        self.withdraw_from_intruder(queue.handle);
+        self.on(queue, |sim, stream| sim.begin_capture(stream, mode)).unwrap();
+        self.queues_made += 1;
+        self.capture = Some(OpenCapture {
+            serial: self.queues_made,
+            thread: self.thread,
+            members: vec![queue],
+            inputs: Vec::new(),
+            known: false,
+            broken: false,
+            spoilt: false,
+        });
+    }
+
+    fn fork(&mut self, queue: Queue, from: u8) {
+        let Some(open) = self.capture.as_ref().filter(|open| !open.broken) else { return };
+        let from = super::pick(from, &open.members);
+        if queue.handle != Stream::LEGACY && queue.context == from.context {
+            log!(self, "in the capture, {queue} waits for {from}");
+            self.withdraw_from_intruder(queue.handle);
+            self.order(from, queue);
+            let joins = !self.is_captured(queue);
+            self.capture.iter_mut().filter(|_| joins).for_each(|open| open.members.push(queue));
+        }
+    }
+
+    fn order(&self, first: Queue, then: Queue) {
+        let marker = self.on(first, Simulator::record);
+        self.on(then, |sim, stream| sim.wait(stream, &marker));
+    }
+
+    pub(super) fn end_capture(&mut self) {
+        let Some(open) = self.capture.take() else { return };
+        log!(self, "end_capture()");
+        let (trunk, caller) = (open.members[0], std::mem::replace(&mut self.thread, open.thread));
+        self.sim.act_as(self.thread as u32);
+        open.members.iter().for_each(|&member| self.order(member, trunk));
+        let graph = self.on(trunk, Simulator::end_capture);
+        self.thread = caller;
+        self.sim.act_as(self.thread as u32);
+
+        assert_eq!(graph.is_err(), open.broken, "{graph:?}");
+        if let Some(graph) = graph.ok().filter(|_| !open.spoilt && self.graphs.len() < MOST_GRAPHS)
+        {
+            let (executable, inputs) = (graph.instantiate(), open.inputs);
+            self.graphs.push(Captured { graph: Some(graph), executable, trunk, inputs });
+        }
+    }
+
+    fn launch(&mut self, index: usize, queue: Queue) {
+        let Captured { executable, trunk, inputs, .. } = &self.graphs[index];
+        if queue.context == trunk.context && !self.is_captured(queue) && !self.is_off_limits(queue)
+        {
+            log!(self, "launch graph {index} on {queue}");
+            self.on(queue, |sim, stream| {
+                inputs.iter().for_each(|input| sim.wait(stream, input));
+                executable.launch(stream);
+            });
+        }
+    }
+}

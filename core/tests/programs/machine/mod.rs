@@ -1,0 +1,274 @@
+//! Runs any string of bytes as a correct CUDA program against the real allocator.
+//!
+//! The first bytes choose the settings, and each later group of four is one step. The program keeps
+//! its side of promise 2 and no more, so every hazard is the allocator's. The fuzz target
+//! `programs` includes this module too.
+
+mod blocks;
+mod graphs;
+mod intruder;
+mod judge;
+pub mod setup;
+mod streams;
+
+use std::sync::{Arc, Mutex};
+
+use millpond_core::driver::{CaptureMode, Context, DriverError};
+use millpond_core::sim::{Call, SimDriver, Simulator};
+use millpond_core::{Allocator, Backing, Limit};
+
+use blocks::Block;
+use graphs::{Captured, OpenCapture};
+use intruder::Intruder;
+use setup::{Ending, MIB, Setup, pick};
+use streams::Queue;
+
+pub const STEP_BYTES: usize = 4;
+const THREADS: usize = 3;
+
+/// What a caller can add to a run.
+#[derive(Default)]
+pub struct Harness {
+    /// Prints each call, so that a failure can be read as a program.
+    pub verbose: bool,
+    /// Called at the start of each of the allocator's driver calls.
+    pub on_call: Option<OnCall>,
+}
+
+pub type OnCall = Arc<dyn Fn(&Simulator, Call) + Send + Sync>;
+
+struct Machine {
+    setup: Setup,
+    verbose: bool,
+    sim: Simulator,
+    allocator: Arc<Allocator<SimDriver>>,
+    intruder: Arc<Mutex<Intruder>>,
+    home: Context,
+    /// The home context first.
+    contexts: [Context; 3],
+    /// The virtual thread that takes the next step.
+    thread: usize,
+    /// How many threads have had each number before.
+    exits: [u32; THREADS],
+    queues: Vec<Queue>,
+    queues_made: u32,
+    blocks: Vec<Block>,
+    /// Pointers from before a reset.
+    stale: Vec<u64>,
+    capture: Option<OpenCapture>,
+    graphs: Vec<Captured>,
+    limit: Option<u64>,
+    /// Whether the allocator has ever had a reason to make the host wait.
+    may_wait: bool,
+    /// `None` once there has been no limit.
+    highest_limit: Option<u64>,
+    /// Whether a driver call failed during the allocator's latest call.
+    faulted: bool,
+    /// Whether that happened, or the intruder cut in.
+    disturbed: bool,
+}
+
+macro_rules! log {
+    ($machine:expr, $($text:tt)*) => {
+        if $machine.verbose {
+            println!("[thread {}] {}", $machine.thread, format_args!($($text)*));
+        }
+    };
+}
+use log;
+
+/// Runs a program, and panics if the allocator breaks a promise.
+pub fn run(program: &[u8], harness: Harness) {
+    let Some((header, steps)) = program.split_first_chunk() else { return };
+    let setup = Setup::decode(header);
+    if harness.verbose {
+        println!("{setup:?}");
+    }
+    let sim = setup.simulator();
+    // The hook holds the simulator, so it must go even if a check fails.
+    let _unhook = Unhook(sim.clone());
+    let Some(mut machine) = Machine::new(setup, sim, harness) else { return };
+    for &step in steps.as_chunks::<STEP_BYTES>().0 {
+        machine.step(step);
+        machine.sim.assert_clean();
+    }
+    machine.finish();
+}
+
+struct Unhook(Simulator);
+
+impl Drop for Unhook {
+    fn drop(&mut self) {
+        self.0.set_hook(None);
+    }
+}
+
+impl Machine {
+    fn new(setup: Setup, sim: Simulator, harness: Harness) -> Option<Self> {
+        let (primary, made) = (sim.primary_context(0), sim.create_context(0));
+        let (home, beside) = if setup.own_context { (made, primary) } else { (primary, made) };
+        let intruder = Arc::new(Mutex::new(Intruder::new(sim.clone(), home, harness.verbose)));
+        let hook = (sim.clone(), intruder.clone(), harness.on_call);
+        sim.set_hook(Some(Arc::new(move |call| {
+            let (sim, intruder, on_call) = &hook;
+            // The intruder's own calls come here too, and find it locked.
+            if let Ok(mut intruder) = intruder.try_lock() {
+                intruder.notice(call);
+            }
+            on_call.iter().for_each(|on_call| on_call(sim, call));
+        })));
+        sim.act_as(0);
+
+        let allocator = sim.audit(&[], || Allocator::new(sim.driver_in(home), &setup.config()));
+        if let Err(error) = &allocator {
+            assert!(sim.injected_faults() > 0, "construction failed: {error}");
+            assert_eq!(sim.outstanding(), Default::default());
+        }
+        let mut machine = Self {
+            setup,
+            verbose: harness.verbose,
+            allocator: Arc::new(allocator.ok()?),
+            intruder,
+            home,
+            contexts: [home, sim.primary_context(1), beside],
+            sim,
+            thread: 0,
+            exits: [0; THREADS],
+            queues: Vec::new(),
+            queues_made: 0,
+            blocks: Vec::new(),
+            stale: Vec::new(),
+            capture: None,
+            graphs: Vec::new(),
+            limit: setup.limit,
+            may_wait: setup.limit.is_some() || setup.keep.is_some(),
+            highest_limit: setup.limit,
+            faulted: false,
+            disturbed: false,
+        };
+        machine.intruder.lock().unwrap().allocator = Arc::downgrade(&machine.allocator);
+        let intruder = machine.intruder.clone();
+        machine.allocator.set_out_of_memory_handler(Some(Arc::new(move |_| {
+            !Intruder::stand_aside() && intruder.try_lock().is_ok_and(|mut it| it.make_room())
+        })));
+        (0..3).for_each(|kind| machine.create_queue(kind));
+        Some(machine)
+    }
+
+    fn step(&mut self, [code, x, y, z]: [u8; STEP_BYTES]) {
+        match code {
+            0..72 => self.allocate(x, y, z),
+            72..136 => self.free(x, y, z),
+            136..150 => self.use_block(x, y, z),
+            150..156 => self.create_queue(x),
+            156..162 => self.destroy_queue(x),
+            162..170 => self.churn_queues(x, y, z),
+            170..196 => self.progress(x, y),
+            196..206 => self.change_thread(x, y),
+            206..226 if self.setup.captures => self.graph_step(x, y, z),
+            226..232 if self.setup.interleave => self.arm_intruder(x, y, z),
+            232..238 if self.setup.faults => self.inject_fault(x, y, z),
+            238..240 if self.setup.resets => self.reset(x),
+            240..247 => self.manage(x, y),
+            247..250 => self.misuse(x, y),
+            250.. => self.check_ledger(),
+            _ => self.allocate_and_free(x, y, z),
+        }
+    }
+
+    fn change_thread(&mut self, what: u8, which: u8) {
+        let is_capturing = self.capture.as_ref().is_some_and(|open| open.involves(self.thread));
+        match what % 8 {
+            0..4 => {
+                self.thread = usize::from(which) % THREADS;
+                self.sim.act_as(self.thread as u32);
+            }
+            4 | 5 => {
+                let context = self.contexts.get(usize::from(which % 4)).copied();
+                log!(self, "set_current({context:x?})");
+                self.sim.set_current(context);
+            }
+            6 => self.sim.set_capture_mode(CaptureMode(u32::from(which % 3))),
+            _ if is_capturing => {}
+            _ => {
+                log!(self, "exit_thread()");
+                self.sim.exit_thread();
+                self.exits[self.thread] += 1;
+            }
+        }
+    }
+
+    fn inject_fault(&mut self, kind: u8, skip: u8, code: u8) {
+        let call = (kind & 1 == 1).then(|| pick(kind >> 1, Call::ALL));
+        let skip = u64::from(skip % if call.is_some() { 3 } else { 32 });
+        let code = pick(code, &[999, DriverError::OUT_OF_MEMORY]);
+        log!(self, "fail_nth({call:?}, {skip}, {code})");
+        self.sim.fail_nth(call, skip, code);
+    }
+
+    fn manage(&mut self, what: u8, amount: u8) {
+        let bytes = pick(amount, &[0, 0, MIB, 4 * MIB, 6 * MIB, 33 * MIB]);
+        let outcome = match what % 8 {
+            0..3 => {
+                log!(self, "trim({bytes})");
+                self.call(&[], |allocator| allocator.trim(bytes).map(drop))
+            }
+            3 => {
+                log!(self, "reserve({bytes})");
+                self.call(&[], |allocator| allocator.reserve(bytes))
+            }
+            4 => {
+                let limit = Some(bytes).filter(|&bytes| bytes > MIB);
+                log!(self, "set_limit({limit:?})");
+                self.may_wait = true;
+                self.highest_limit = self.highest_limit.zip(limit).map(|(old, new)| old.max(new));
+                let outcome = self.call(&[], |a| a.set_limit(limit.map(Limit::Bytes)));
+                outcome.unwrap_or_else(|error| self.excuse(error, None));
+                self.limit = self.call(&[], |allocator| allocator.stats()).unwrap().limit_bytes;
+                return;
+            }
+            5 if self.setup.wait || self.setup.backing == Backing::Expandable => {
+                let keep = Some(bytes).filter(|&bytes| bytes != MIB);
+                log!(self, "set_keep({keep:?})");
+                (self.may_wait, self.setup.keep) = (true, keep.or(self.setup.keep));
+                self.call(&[], |allocator| allocator.set_keep(keep))
+            }
+            6 if self.setup.backing == Backing::Expandable => {
+                log!(self, "grant_access(1)");
+                self.call(&[], |allocator| allocator.grant_access(1))
+            }
+            _ if self.capture.is_some() => return,
+            _ => {
+                log!(self, "synchronize()");
+                self.call(&[], |allocator| allocator.synchronize())
+            }
+        };
+        outcome.unwrap_or_else(|error| self.excuse(error, None));
+    }
+
+    /// Ends in a drain: whatever happened, everything must come back.
+    fn finish(mut self) {
+        self.sim.clear_faults();
+        self.dismiss_intruder();
+        let ending = self.setup.ending;
+        log!(self, "ending: {ending:?}");
+        if ending != Ending::Abrupt {
+            self.end_capture();
+            self.graphs.clear();
+            // Only a fault can make one of these fail, and each strikes once.
+            for attempt in 0..self.blocks.len() + 4 {
+                self.free(0, attempt as u8, 0);
+            }
+            assert!(self.blocks.is_empty(), "a block could not be freed");
+        }
+        if ending == Ending::Trim {
+            self.check_that_trim_empties();
+        }
+        // Unmapping does not wait, so with no context-wide fence unfenced pages can never be freed.
+        let is_stranded = ending == Ending::Busy
+            && self.setup.backing == Backing::Expandable
+            && !self.setup.context_fence;
+        let is_empty = ending != Ending::Abrupt && !is_stranded && !self.has_held_memory();
+        self.check_end(is_empty);
+    }
+}

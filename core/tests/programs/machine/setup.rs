@@ -1,0 +1,132 @@
+//! The machine and the allocator's settings, drawn from the first bytes of a program.
+
+use millpond_core::sim::Simulator;
+use millpond_core::{Backing, Config, Limit, Memory, Policy};
+
+pub const MIB: u64 = 1 << 20;
+pub const HEADER_BYTES: usize = 16;
+/// The bytes of the header that, when 0, keep faults and other threads out of a program.
+pub const FAULTS_BYTE: usize = 10;
+pub const INTERLEAVE_BYTE: usize = 12;
+pub const AMPLE: u64 = 1 << 40;
+
+/// How the program ends.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Ending {
+    /// Everything is freed and trimmed, then the allocator is dropped.
+    Trim,
+    /// The allocator is dropped with work pending.
+    Busy,
+    /// The allocator is dropped with blocks live and graphs in existence.
+    Abrupt,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub memory: Memory,
+    pub backing: Backing,
+    pub policy: Policy,
+    pub limit: Option<u64>,
+    pub keep: Option<u64>,
+    pub capacity: Option<u32>,
+    pub wait: bool,
+    pub context_fence: bool,
+    pub card: u64,
+    pub lag: u64,
+    pub record_context: bool,
+    pub misalign: bool,
+    pub thread_serials: bool,
+    pub largest_reservation: u64,
+    /// The allocator's home is a context that the user made.
+    pub own_context: bool,
+    /// Whether the steps that begin captures, inject faults and reset contexts do anything.
+    pub captures: bool,
+    pub faults: bool,
+    pub resets: bool,
+    /// Whether other threads' steps run inside the allocator's driver calls.
+    pub interleave: bool,
+    pub ending: Ending,
+}
+
+pub fn pick<T: Copy>(byte: u8, choices: &[T]) -> T {
+    choices[usize::from(byte) % choices.len()]
+}
+
+impl Setup {
+    /// A header of zeros gives the defaults, so shrinking a program moves towards them.
+    pub fn decode(header: &[u8; HEADER_BYTES]) -> Self {
+        use {Backing::*, Memory::*, Policy::*};
+        let rare = |at: usize, shift: u8| header[at] >> shift & 3 == 3;
+        let sizes = |choices: &[u64], byte| Some(pick(byte, choices) * MIB).filter(|&b| b > 0);
+        let (memory, backing, policy) = pick(
+            header[0],
+            &[
+                (Device, Plain, Cache),
+                (Device, Expandable, Cache),
+                (Pinned, Plain, Cache),
+                (Device, Plain, Async),
+                (Device, Plain, Cache),
+                (Device, Expandable, Cache),
+                (Device, Plain, Direct),
+                (Pinned, Plain, Direct),
+            ],
+        );
+        let keep = pick(header[2], &[None, None, None, None, None, Some(0), Some(5 * MIB), None]);
+        Self {
+            memory,
+            backing,
+            policy,
+            limit: sizes(&[0, 4, 8, 16, 21, 64, 0, 256], header[1]),
+            keep,
+            capacity: pick(header[3], &[None, None, None, Some(8), Some(64), Some(256)]),
+            card: sizes(&[0, 0, 24, 100], header[4]).unwrap_or(AMPLE),
+            lag: pick(header[5], &[0, 1, 7, u64::MAX]),
+            // The allocator refuses to be told never to wait when other settings make it.
+            wait: !rare(6, 0) || policy != Cache || (keep.is_some() && backing == Plain),
+            context_fence: !rare(6, 2),
+            record_context: !rare(6, 4),
+            misalign: rare(7, 0),
+            thread_serials: !rare(7, 2),
+            own_context: rare(7, 4),
+            largest_reservation: pick(header[8], &[u64::MAX, u64::MAX, 1024 * MIB]),
+            captures: header[9] & 1 == 1,
+            faults: rare(FAULTS_BYTE, 0),
+            resets: rare(11, 0),
+            interleave: header[INTERLEAVE_BYTE] & 1 == 1,
+            ending: pick(header[13], &[Ending::Trim, Ending::Busy, Ending::Trim, Ending::Abrupt]),
+        }
+    }
+
+    pub fn simulator(&self) -> Simulator {
+        let sim = Simulator::builder()
+            .real_memory(false)
+            .device_bytes(self.card)
+            .host_bytes(self.card)
+            .record_context(self.record_context)
+            .misalign(self.misalign)
+            .thread_serials(self.thread_serials)
+            .largest_reservation(self.largest_reservation)
+            .build();
+        sim.set_lag(self.lag);
+        sim
+    }
+
+    pub fn config(&self) -> Config {
+        let mut config = Config::new()
+            .memory(self.memory)
+            .backing(self.backing)
+            .policy(self.policy)
+            .wait(self.wait)
+            .context_fence(self.context_fence);
+        if let Some(limit) = self.limit {
+            config = config.limit(Limit::Bytes(limit));
+        }
+        if let Some(keep) = self.keep {
+            config = config.keep(keep);
+        }
+        if let Some(capacity) = self.capacity {
+            config = config.capacity(capacity);
+        }
+        config
+    }
+}

@@ -149,6 +149,7 @@ fn a_request_that_failed_in_the_program_is_reported_and_left_out() {
     let failure = json!({"line": 5, "bytes": MIB * MIB, "stream": "0xa0", "live_bytes": 128 * MIB});
     assert_eq!(result["log"]["last_failure"], failure);
     assert_has(&replay(&log, &[]).stdout, "at line 5: 1.00 TiB, with 128.00 MiB live");
+    assert_has(&page(&log, &[]), "failed in the program</text>");
 }
 
 #[test]

@@ -62,15 +62,16 @@ impl Scale {
     }
 
     /// A vertical line through the middle of a span, labelled on the side that has room.
-    fn marker(&self, class: &str, span: usize, label: &str) -> Markup {
+    fn marker(&self, class: &str, span: usize, label: &str, label_y: f64) -> Markup {
         let x = (self.x(span) + self.x(span + 1)) / 2.0;
         let (anchor, shift) = if x > WIDTH / 2.0 { ("end", -5.0) } else { ("start", 5.0) };
         markup!(
-            r#"<g class="{}"><path d="M{} 2V{}"/><text x="{}" y="12" text-anchor="{}">{}</text></g>"#,
+            r#"<g class="{}"><path d="M{} 2V{}"/><text x="{}" y="{}" text-anchor="{}">{}</text></g>"#,
             class,
             x,
             BOTTOM,
             x + shift,
+            label_y,
             anchor,
             label,
         )
@@ -96,10 +97,14 @@ pub fn timeline(report: &Report, pictures: &Pictures) -> Markup {
     picture.push(scale.area("live", 0, replayed.iter().map(|span| span.live_bytes)));
     if let Some(stop) = stop {
         picture.push(scale.area("wanted", stop, remaining.iter().map(|span| span.live_bytes)));
-        picture.push(scale.marker("marker failure", stop, "out of memory"));
+        picture.push(scale.marker("marker failure", stop, "out of memory", 12.0));
         legend.push(key("wanted", "Live in the rest of the log".to_owned()));
     } else {
-        picture.push(scale.marker("marker", pictures.span_of(peak.index), "live peak"));
+        picture.push(scale.marker("marker", pictures.span_of(peak.index), "live peak", 12.0));
+    }
+    if let Some(failure) = report.facts.last_failure {
+        let span = pictures.span_of(failure.index);
+        picture.push(scale.marker("marker failure", span, "failed in the program", TOP + 14.0));
     }
     if let Some(limit) = limit {
         picture.push(markup!(

@@ -54,7 +54,7 @@ impl Report<'_> {
     fn times_live_peak(&self, bytes: u64) -> String {
         match self.outcome.peak_live_bytes {
             0 => "nothing was live".to_owned(),
-            live => format!("{:.2} times the live peak", bytes as f64 / live as f64),
+            live => format!("{:.2}x the live peak", bytes as f64 / live as f64),
         }
     }
 

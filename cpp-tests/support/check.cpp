@@ -31,6 +31,8 @@ std::vector<test_case>& cases() {
   return all;
 }
 
+std::string current_round;
+
 struct child {
   pid_t id;
   std::FILE* output;
@@ -38,6 +40,7 @@ struct child {
 };
 
 [[noreturn]] void leave(int code) {
+  if (!current_round.empty()) std::fprintf(stderr, "during: %s\n", current_round.c_str());
   std::fflush(nullptr);
   _exit(code);
 }
@@ -113,6 +116,8 @@ void check::fail(const char* file, int line, const std::string& message) {
   leave(1);
 }
 
+void check::during(const std::string& round) { current_round = round; }
+
 void check::skip(const std::string& reason) {
   std::printf("%s\n", reason.c_str());
   leave(skipped_code);
@@ -122,7 +127,9 @@ check::outcome check::in_child(const std::function<void()>& body) {
   const child started = start(body);
   int status = 0;
   CHECK_EQ(waitpid(started.id, &status, 0), started.id);
-  return finish(started, status);
+  outcome result = finish(started, status);
+  if (result.exit_code == skipped_code) skip(result.output.substr(0, result.output.size() - 1));
+  return result;
 }
 
 bool check::add(const char* name, void (*body)()) {

@@ -16,6 +16,9 @@ namespace check {
 /// Prints the message and ends the process at once. Any thread may call it.
 [[noreturn]] void fail(const char* file, int line, const std::string& message);
 
+/// Names the round of a loop that is about to run, for the message of a failure.
+void during(const std::string& round);
+
 /// Ends the case as skipped.
 [[noreturn]] void skip(const std::string& reason);
 
@@ -25,7 +28,8 @@ struct outcome {
   std::string output;  ///< Standard output and standard error together.
 };
 
-/// Runs `body` in a forked child, which then exits as if main() had returned.
+/// Runs `body` in a forked child, which then exits as if main() had returned. If the child skips,
+/// so does the case.
 outcome in_child(const std::function<void()>& body);
 
 bool add(const char* name, void (*body)());

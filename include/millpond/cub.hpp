@@ -163,6 +163,7 @@ class CachingDeviceAllocator {
     if (!options_.empty()) options += "," + options_;
     millpond_allocator* made = nullptr;
     millpond_status status = millpond_create(options.c_str(), &made);
+    if (status == MILLPOND_INVALID_ARGUMENT) return cudaErrorInvalidDevice;
     if (status != MILLPOND_OK) return code_for(status);
     allocators_[static_cast<std::size_t>(device)].store(made, std::memory_order_release);
     if (max_cached_bytes_ != INVALID_SIZE) status = millpond_set_keep(made, keep());

@@ -1,0 +1,46 @@
+# The adaptors against the real headers of each client, on the simulator. None of it needs nvcc.
+add_rmm(25.4 ${RMM_25_4})
+add_rmm(24.12 ${RMM_24_12})
+add_custom_target(clients)
+
+function(add_client name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE check)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY bin)
+  add_dependencies(clients ${name})
+endfunction()
+
+function(add_cccl version)
+  add_client(cccl-${version} thrust_policies.cpp cccl.cpp)
+  add_client(thrust-${version}-host thrust_containers.cpp)
+  target_compile_definitions(thrust-${version}-host PRIVATE
+    THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
+  foreach(program cccl-${version} thrust-${version}-host)
+    target_include_directories(${program} SYSTEM PRIVATE ${ARGN})
+    target_link_libraries(${program} PRIVATE ${CUDA13}/lib/libcudart.so)
+  endforeach()
+  if(version VERSION_LESS 3.1)
+    target_compile_definitions(cccl-${version} PRIVATE LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE)
+  endif()
+endfunction()
+file(GLOB cuda12_include ${CUDA12}/targets/*/include)
+add_cccl(2.3 ${cuda12_include})
+add_cccl(3.0 ${CUDA13}/include/cccl ${CUDA13}/include)
+add_cccl(3.5 ${RMM_26_10}/librmm/include/rapids ${CUDA13}/include)
+
+foreach(version 24.12 25.4 26.10)
+  add_client(with-rmm-${version} rmm.cpp)
+  target_link_libraries(with-rmm-${version} PRIVATE rmm-${version})
+endforeach()
+
+# Both kinds of translation unit in one program, for each generation of RMM.
+foreach(version 24.12 26.10)
+  add_library(per-thread-${version} OBJECT stream_zero.cpp)
+  target_compile_definitions(per-thread-${version} PRIVATE CUDA_API_PER_THREAD_DEFAULT_STREAM)
+  target_link_libraries(per-thread-${version} PUBLIC rmm-${version})
+  target_sources(with-rmm-${version} PRIVATE stream_zero.cpp)
+  target_link_libraries(with-rmm-${version} PRIVATE per-thread-${version})
+endforeach()
+
+add_client(cub cub.cpp)
+target_link_libraries(cub PRIVATE cudart)

@@ -57,7 +57,8 @@ TEST(only_the_defaults_read_the_environment) {
 TEST(a_bad_option_in_the_environment_is_traced_to_it) {
   setenv("MILLPOND_OPTIONS", "driver=sim,limt=1", 1);
   void* block = nullptr;
-  CHECK_FAILS(MILLPOND_INVALID_OPTION, "MILLPOND_OPTIONS", millpond_malloc_async(&block, 1, nullptr));
+  CHECK_FAILS(MILLPOND_INVALID_OPTION, "MILLPOND_OPTIONS",
+              millpond_malloc_async(&block, 1, nullptr));
 }
 
 TEST(the_async_twins_follow_the_stream_and_free_across_devices) {

@@ -31,7 +31,8 @@ TEST(zero_bytes_gives_null_and_freeing_null_does_nothing) {
 
 TEST_EACH(sizes_near_the_maximum_are_out_of_memory, "cache", "async", "direct") {
   const auto owner = simulated("policy=" + variant);
-  for (const std::size_t below : {0 * MiB, std::size_t{1}, std::size_t{255}, 2 * MiB, SIZE_MAX / 2}) {
+  for (const std::size_t below :
+       {0 * MiB, std::size_t{1}, std::size_t{255}, 2 * MiB, SIZE_MAX / 2}) {
     for (const std::size_t alignment : {0 * KiB, 4 * KiB, 2 * MiB}) {
       void* block = &block;
       CHECK_FAILS(MILLPOND_OUT_OF_MEMORY, std::to_string(SIZE_MAX - below),
@@ -41,7 +42,8 @@ TEST_EACH(sizes_near_the_maximum_are_out_of_memory, "cache", "async", "direct") 
                   millpond_allocate_sync(owner.get(), SIZE_MAX - below, alignment, &block));
     }
   }
-  CHECK_FAILS(MILLPOND_OUT_OF_MEMORY, "out of memory", millpond_reserve(simulated().get(), SIZE_MAX));
+  CHECK_FAILS(MILLPOND_OUT_OF_MEMORY, "out of memory",
+              millpond_reserve(simulated().get(), SIZE_MAX));
   CHECK_EQ(owner.stats().reserved_bytes, 0u);
 }
 
@@ -76,7 +78,8 @@ TEST(a_wrong_pointer_is_named_by_every_kind_of_free) {
   for (const free_call call :
        {on_stream, use, millpond_free_on_origin, millpond_free_sync, millpond_free_finished}) {
     CHECK_FAILS(MILLPOND_INVALID_POINTER, "already freed", call(owner.get(), freed));
-    CHECK_FAILS(MILLPOND_INVALID_POINTER, "interior pointer, 512 bytes", call(owner.get(), live + 512));
+    CHECK_FAILS(MILLPOND_INVALID_POINTER, "interior pointer, 512 bytes",
+                call(owner.get(), live + 512));
     CHECK_FAILS(MILLPOND_INVALID_POINTER, "another allocator", call(owner.get(), foreign));
   }
   CHECK(same_bytes(owner.stats(), before));
@@ -150,7 +153,8 @@ TEST(every_other_null_argument_is_named) {
   for (const auto transfer : {millpond_copy, millpond_upload_to, millpond_download}) {
     CHECK_NULL("to", transfer(a, nullptr, ptr, 1, nullptr));
     CHECK_NULL("from", transfer(a, ptr, nullptr, 1, nullptr));
-    CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "past the end", transfer(a, ptr, ptr, SIZE_MAX, nullptr));
+    CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "past the end",
+                transfer(a, ptr, ptr, SIZE_MAX, nullptr));
     CHECK_OK(transfer(a, nullptr, nullptr, 0, nullptr));
   }
   CHECK_NULL("upload", millpond_upload_take(nullptr, nullptr, &ptr));
@@ -164,7 +168,8 @@ TEST(a_wrong_device_or_stream_is_named) {
   void* block = nullptr;
   CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "device -2", millpond_default(-2, &found));
   CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "device 99", millpond_default(99, &found));
-  CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "device 99", millpond_create("driver=sim,device=99", &found));
+  CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "device 99",
+              millpond_create("driver=sim,device=99", &found));
   CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "device 99", millpond_sim_set_device(99));
   CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "device 99", millpond_sim_stream_create(99, 0, &stream));
   CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "flags", millpond_sim_stream_create(0, 6, &stream));
@@ -224,7 +229,8 @@ TEST(a_release_sends_its_error_to_the_sink) {
       release(handle, nullptr);
       CHECK_EQ(messages.text, "");
       release(handle, &not_a_block);
-      CHECK_CONTAINS(messages.text, handle || release != millpond_release_sync ? "unknown" : "NULL");
+      CHECK_CONTAINS(messages.text,
+                     handle || release != millpond_release_sync ? "unknown" : "NULL");
     }
   }
 }

@@ -35,7 +35,8 @@ static_assert(std::is_nothrow_move_constructible_v<millpond::vector<int>>);
 static_assert(std::is_nothrow_move_assignable_v<millpond::scalar<int>>);
 static_assert(std::is_nothrow_default_constructible_v<millpond::buffer>);
 static_assert(std::is_nothrow_default_constructible_v<millpond::device_unique_ptr<int[]>>);
-static_assert(!std::is_convertible_v<millpond::pinned_unique_ptr<int>, millpond::device_unique_ptr<int>>);
+static_assert(
+    !std::is_convertible_v<millpond::pinned_unique_ptr<int>, millpond::device_unique_ptr<int>>);
 
 TEST_EACH(resize_reserve_and_shrink_keep_the_elements, "policy=cache", "policy=async",
           "policy=direct", "memory=pinned") {
@@ -90,8 +91,10 @@ TEST(a_count_that_overflows_never_gives_a_small_block) {
   const double value = 0;
   using millpond::out_of_memory;
   CHECK_THROWS(out_of_memory, millpond::vector<double>(wraps_to_eight, nullptr, owner));
-  CHECK_THROWS(out_of_memory, millpond::make_device_unique<double[]>(wraps_to_eight, nullptr, owner));
-  CHECK_THROWS(out_of_memory, millpond::make_pinned_unique<double[]>(wraps_to_eight, nullptr, pinned));
+  CHECK_THROWS(out_of_memory,
+               millpond::make_device_unique<double[]>(wraps_to_eight, nullptr, owner));
+  CHECK_THROWS(out_of_memory,
+               millpond::make_pinned_unique<double[]>(wraps_to_eight, nullptr, pinned));
   CHECK_THROWS(out_of_memory, millpond::begin_upload(&value, wraps_to_eight, owner));
 }
 
@@ -268,7 +271,8 @@ TEST_EACH(an_upload_is_ready_for_whichever_stream_takes_it, "cache", "async", "d
   millpond::download(source.data(), numbers);
   CHECK(source == counting(source.size()));
   CHECK_EQ(hazards(), "");
-  CHECK_CONTAINS(std::string(CHECK_THROWS(millpond::error, pending.take(nullptr)).what()), "already");
+  CHECK_CONTAINS(std::string(CHECK_THROWS(millpond::error, pending.take(nullptr)).what()),
+                 "already");
 }
 
 TEST(an_upload_survives_a_failed_take_and_is_freed_if_never_taken) {
@@ -301,7 +305,8 @@ TEST_EACH(unique_pointers_have_one_type_under_every_policy, "cache", "async", "d
 
     // With a deleter that was never told of an allocator.
     const millpond::device_unique_ptr<double[]> rewrapped(array.release());
-    const millpond::pinned_unique_ptr<int> also(millpond::make_pinned_unique<int>(stream).release());
+    const millpond::pinned_unique_ptr<int> also(
+        millpond::make_pinned_unique<int>(stream).release());
   }
   CHECK_EQ(device.stats().live_blocks + pinned.stats().live_blocks, 0u);
   CHECK_THROWS(millpond::error, millpond::make_device_unique<int>(stream, pinned));

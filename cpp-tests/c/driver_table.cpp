@@ -84,8 +84,10 @@ TEST(a_faulty_table_is_named_and_cleaned_up) {
   host_driver driver;
   millpond_allocator* allocator = nullptr;
   millpond_driver table = driver.table();
-  CHECK_FAILS(MILLPOND_INVALID_OPTION, "limt", millpond_create_with_driver(&table, "limt=1", &allocator));
-  CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "`out`", millpond_create_with_driver(&table, nullptr, nullptr));
+  CHECK_FAILS(MILLPOND_INVALID_OPTION, "limt",
+              millpond_create_with_driver(&table, "limt=1", &allocator));
+  CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "`out`",
+              millpond_create_with_driver(&table, nullptr, nullptr));
   table.query_event = nullptr;
   CHECK_FAILS(MILLPOND_INVALID_ARGUMENT, "`driver->query_event` is NULL",
               millpond_create_with_driver(&table, nullptr, &allocator));
@@ -103,10 +105,12 @@ TEST(a_tables_failures_reach_the_caller) {
   void* block = nullptr;
   CHECK_OK(millpond_create_with_driver(&table, nullptr, &allocator));
   driver.allocation_error = 700;
-  CHECK_FAILS(MILLPOND_DRIVER_ERROR, "allocate failed", millpond_allocate(allocator, 1, 0, 0, &block));
+  CHECK_FAILS(MILLPOND_DRIVER_ERROR, "allocate failed",
+              millpond_allocate(allocator, 1, 0, 0, &block));
   CHECK_EQ(millpond_last_driver_error(), 700);
   driver.allocation_error = 2;
-  CHECK_FAILS(MILLPOND_OUT_OF_MEMORY, "out of memory", millpond_allocate(allocator, 1, 0, 0, &block));
+  CHECK_FAILS(MILLPOND_OUT_OF_MEMORY, "out of memory",
+              millpond_allocate(allocator, 1, 0, 0, &block));
   driver.allocation_error = 0;
   driver.misalignment = 16;
   CHECK_FAILS(MILLPOND_DRIVER_ERROR, "256 bytes", millpond_allocate(allocator, 1, 0, 0, &block));

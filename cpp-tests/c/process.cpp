@@ -144,8 +144,8 @@ TEST(a_forked_child_makes_no_driver_call) {
   CHECK_OK(millpond_free_async(block, stream));
 }
 
-TEST_EACH(a_host_callback_frees_with_no_driver_call, "policy=cache", "policy=async", "policy=direct",
-          "memory=pinned", "keep=0", "backing=expandable") {
+TEST_EACH(a_host_callback_frees_with_no_driver_call, "policy=cache", "policy=async",
+          "policy=direct", "memory=pinned", "keep=0", "backing=expandable") {
   const millpond_stream stream = machine::start();
   const auto owner = millpond::allocator::create(machine::options() + ("," + variant));
   void* block = owner.allocate(4 * MiB, stream);
@@ -163,12 +163,14 @@ TEST(shared_objects_with_hidden_symbols_share_the_default_allocator) {
   const millpond_stream stream = machine::start();
   void* first = open_plugin("libfirst_plugin.so");
   void* block = nullptr;
-  CHECK_OK(symbol_of<millpond_status(void**, millpond_stream)>(first, "plugin_allocate")(&block, stream));
+  CHECK_OK(symbol_of<millpond_status(void**, millpond_stream)>(first, "plugin_allocate")(&block,
+                                                                                         stream));
   CHECK_EQ(millpond::allocator().stats().live_blocks, 1u);
   CHECK_EQ(dlclose(first), 0);
 
   void* second = open_plugin("libsecond_plugin.so");
-  CHECK_OK(symbol_of<millpond_status(void*, millpond_stream)>(second, "plugin_free")(block, stream));
+  CHECK_OK(
+      symbol_of<millpond_status(void*, millpond_stream)>(second, "plugin_free")(block, stream));
   CHECK_EQ(millpond::allocator().stats().live_blocks, 0u);
 }
 

@@ -60,8 +60,8 @@ class vector {
   void write(std::size_t first, const T* from, std::size_t count) {
     check_range(first, count);
     if (count == 0) return;
-    detail::check(
-        millpond_upload_to(get_allocator().get(), data() + first, from, count * sizeof(T), stream()));
+    detail::check(millpond_upload_to(get_allocator().get(), data() + first, from, count * sizeof(T),
+                                     stream()));
     bytes_.cover_own_work();
   }
   /// Reads the elements from `first` on, after the work queued on the stream. The host waits.

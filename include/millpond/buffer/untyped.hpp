@@ -46,8 +46,8 @@ class buffer {
   /// Empty, on stream 0. It takes the default allocator when it first grows.
   template <bool ZeroIsPerThread = MILLPOND_ZERO_IS_PER_THREAD>
   buffer() noexcept
-      : buffer(unallocated{},
-               ZeroIsPerThread ? MILLPOND_STREAM_PER_THREAD : MILLPOND_STREAM_LEGACY, nullptr, 0) {}
+      : buffer(unallocated{}, ZeroIsPerThread ? MILLPOND_STREAM_PER_THREAD : MILLPOND_STREAM_LEGACY,
+               nullptr, 0) {}
 
   /// From the default allocator of the stream's device.
   buffer(std::size_t bytes, stream_view stream)

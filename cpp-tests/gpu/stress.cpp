@@ -15,7 +15,7 @@ using millpond::allocator;
 
 namespace {
 
-constexpr std::size_t limit = 96 * mib;
+constexpr std::size_t limit = 128 * mib;
 constexpr unsigned phases = 4, threads = 16, streams_each = 10, blocks_each = 20;
 
 struct shared_state {
@@ -52,9 +52,15 @@ class worker {
   bool one_in(unsigned chances) { return random_() % chances == 0; }
   std::chrono::microseconds delay() { return std::chrono::microseconds(random_() % 200); }
 
-  /// From 256 bytes to 8 MiB. Under this limit a refusal is a fair answer, and gives no address.
+  /// From 256 bytes to 8 MiB, and now and then enough to leave whole pages idle when it is freed.
+  std::size_t draw_size() {
+    if (one_in(60)) return 24 * mib;
+    return std::size_t(std::exp2(std::uniform_real_distribution(8.0, 23.0)(random_)));
+  }
+
+  /// Under this limit a refusal is a fair answer, and gives no address.
   block make(cudaStream_t on) {
-    const auto bytes = std::size_t(std::exp2(std::uniform_real_distribution(8.0, 23.0)(random_)));
+    const std::size_t bytes = draw_size();
     try {
       const block made{shared_.source.allocate(bytes, on), bytes, ++shared_.served};
       fill(made.address, bytes, made.pattern, on, delay());
@@ -111,6 +117,7 @@ void stress(const std::string& options, bool trims, bool captures) {
       each.get();
     }
     CHECK_INTACT(shared.audit);
+    if (trims) check_drains(shared.source);  // So that each phase has to grow again.
     // With no context-wide fence, only this recovers what the destroyed streams left unfenced.
     if (captures) shared.source.synchronize();
   }

@@ -110,7 +110,9 @@ def goal_rows(results):
     for row, easier, goal in SCALING_GOALS:
         hard, easy = own(results.get(row, {})), own(results.get(easier, {}))
         if hard and easy:
-            yield judged(row, f"time over its own in {easier}", hard.median / easy.median, goal, True)
+            yield judged(
+                row, f"time over its own in {easier}", hard.median / easy.median, goal, True
+            )
     for row, figures in results.items():
         mapped, pool = figures.get("millpond-expandable"), figures.get("cudaMallocAsync")
         if mapped and pool and row.startswith(("memory/", "replay/")):
@@ -135,7 +137,11 @@ def chart(notes, results):
     """One bar a row: Millpond's speed over the best peer's, on a logarithmic axis."""
     bars = []
     for row, figures in results.items():
-        peer = best_peer(figures) if any(fnmatch(row, goal[0]) for goal in GOALS + SCALING_GOALS) else None
+        peer = (
+            best_peer(figures)
+            if any(fnmatch(row, goal[0]) for goal in GOALS + SCALING_GOALS)
+            else None
+        )
         if peer and own(figures):
             bars.append((row, own(figures).speed / figures[peer].speed, peer))
     powers = [math.log2(ratio) for _, ratio, _ in bars]
@@ -163,7 +169,9 @@ def chart(notes, results):
     for index, ((row, ratio, peer), power) in enumerate(zip(bars, powers)):
         y = top + pitch * index + pitch // 2
         colour = "#2a7090" if ratio >= 1 else "#c0562f"
-        parts.append(f'<path d="M{x_of(0)} {y}H{x_of(power)}" stroke="{colour}" stroke-width="14"/>')
+        parts.append(
+            f'<path d="M{x_of(0)} {y}H{x_of(power)}" stroke="{colour}" stroke-width="14"/>'
+        )
         parts.append(text(180, y + 4, row, 'text-anchor="end"'))
         parts.append(text(x_of(max(power, 0)) + 6, y + 4, f"{number(ratio)} x {peer}"))
     return "\n".join([*parts, "</svg>\n"])

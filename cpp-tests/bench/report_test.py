@@ -50,7 +50,10 @@ class Report(unittest.TestCase):
         self.assertIn("| 1.60 | at most 1.5 | **missed** |", done.stdout)
 
     def test_a_failure_of_millpond_or_an_unreadable_file_fails_the_run(self):
-        for line, cause in [("hit-8,millpond,failed,,,", "failed in hit-8"), ("x", "cannot be read")]:
+        for line, cause in [
+            ("hit-8,millpond,failed,,,", "failed in hit-8"),
+            ("x", "cannot be read"),
+        ]:
             done, _ = report([line])
             self.assertNotEqual(done.returncode, 0)
             self.assertIn(cause, done.stderr)

@@ -67,7 +67,7 @@ add_executable(interface_tests allocators.cpp bad_input.cpp buffers.cpp driver_t
 target_link_libraries(interface_tests legacy_unit per_thread_unit)
 add_test(NAME interface_tests COMMAND interface_tests)
 
-# These can run on a GPU too: see run-on-gpu.
+# These can run on a GPU too: .ci/gpu does that.
 add_executable(process_tests process.cpp)
 add_dependencies(process_tests first_plugin second_plugin)
 add_test(NAME process_tests COMMAND process_tests)

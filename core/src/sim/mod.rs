@@ -138,3 +138,8 @@ impl fmt::Debug for Simulator {
         f.debug_struct("Simulator").field("devices", &self.device_count()).finish_non_exhaustive()
     }
 }
+
+/// The manual's page on the race checker, as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../tests/manual/race-checker.md")]
+struct Manual;

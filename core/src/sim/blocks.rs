@@ -79,7 +79,7 @@ impl State {
             BlockEvent::Used { address, stream } => {
                 self.change_block(address, |state, block| {
                     let stream = state.resolve_for_block(stream, block.memory, block.home)?;
-                    state.claim_on_stream(address, block, Role::Use, stream);
+                    state.claim_on_stream(address, block, Role::Use, stream, true);
                     Ok(())
                 })?;
             }
@@ -197,8 +197,19 @@ impl State {
     }
 
     /// Makes the block wait for the work now queued on a stream, and for its graph if it has one.
-    fn claim_on_stream(&mut self, address: u64, block: &mut Block, role: Role, stream: u64) {
-        let (time, party) = (self.advance(), self.party(stream));
+    fn claim_on_stream(
+        &mut self,
+        address: u64,
+        block: &mut Block,
+        role: Role,
+        stream: u64,
+        is_given: bool,
+    ) {
+        // The caller's work came before its call, so a fence that another thread records during the
+        // call covers it, even ahead of this report.
+        let (now, party) = (self.advance(), self.party(stream));
+        let began = self.thread().call_began.filter(|_| role == Role::Use || !is_given);
+        let time = began.filter(|_| self.capture_of(stream).is_none()).unwrap_or(now);
         let state = self.stream(stream);
         let mut outside = Some(state.branch.as_ref().map_or(time, |branch| branch.entered));
         if let Some(branch) = self.live_branch(stream) {
@@ -262,7 +273,9 @@ impl State {
             (FreedAfter::Nothing, _) => {}
         }
         for stream in streams.into_iter().flatten() {
-            self.claim_on_stream(address, block, Role::Free, stream);
+            // Of two per-thread streams, the first is another thread's.
+            let is_given = streams[1].is_none_or(|own| own == stream);
+            self.claim_on_stream(address, block, Role::Free, stream, is_given);
         }
         let captured = streams.into_iter().flatten().any(|id| self.capture_of(id).is_some());
         self.leave_claims(address, block, party, captured);

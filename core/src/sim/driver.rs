@@ -51,6 +51,8 @@ impl SimDriver {
         }
         let step = |state: &mut State| {
             state.call = call.name();
+            let now = state.advance();
+            state.thread().call_began.get_or_insert(now);
             let fault = state.faults.strike(call).map_or(Ok(()), Err);
             body(state, fault)
         };
@@ -207,7 +209,11 @@ impl Driver for SimDriver {
             // The legacy stream cannot die, so anyone may ask it whether a capture is open.
             let id = match stream {
                 Stream::LEGACY => state.current_context().map(|index| state.contexts[index].legacy),
-                _ => state.resolve_for_driver(stream),
+                _ => {
+                    // This is the first thing that a call asks about its stream.
+                    state.thread().call_began = Some(state.now());
+                    state.resolve_for_driver(stream)
+                }
             };
             id.map(|id| state.capture_status(id))
         })
@@ -300,6 +306,7 @@ impl Driver for SimDriver {
             state.call = "an allocator's report";
             // Whatever goes wrong here has been reported as a hazard.
             let _ = state.observe(self.home, event);
+            state.thread().call_began = None;
         });
     }
 }

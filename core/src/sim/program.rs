@@ -20,6 +20,7 @@ impl Simulator {
     ) -> DriverResult<T> {
         self.0.step(|state| {
             state.call = call;
+            state.thread().call_began = None;
             body(state).map_err(|code| DriverError::new(call, code))
         })
     }

@@ -40,6 +40,8 @@ pub(super) struct Thread {
     pub(super) streams: BTreeMap<u64, u64>,
     /// During an audit, the only streams of the user's that may reach the driver.
     pub(super) given: Option<Vec<Stream>>,
+    /// When the allocator's present call began, as near as its driver calls tell.
+    pub(super) call_began: Option<u64>,
     alive: Weak<()>,
 }
 
@@ -83,6 +85,7 @@ impl State {
                 mode: CaptureMode::GLOBAL,
                 streams: BTreeMap::new(),
                 given: None,
+                call_began: None,
                 alive: ALIVE.try_with(Arc::downgrade).unwrap_or_default(),
             }
         })

@@ -98,6 +98,21 @@ fn a_declared_use_holds_back_even_the_freeing_stream() {
 }
 
 #[test]
+fn a_fence_during_the_call_that_declares_a_use_covers_it() {
+    let t = Bench::new();
+    t.sim.act_as(0);
+    t.hand_out(t.base, 1024, t.a);
+    t.driver.capture(t.b).unwrap();
+    t.sim.act_as(1);
+    t.sim.synchronize_stream(t.b);
+    t.sim.act_as(0);
+    t.driver.observe(BlockEvent::Used { address: t.base, stream: t.b });
+    t.free_on(t.base, t.a);
+    t.cycle(t.base, t.a);
+    t.expect(&[]);
+}
+
+#[test]
 fn a_free_on_another_threads_origin_comes_after_both_threads() {
     for waiting_thread in [1, 2] {
         let t = Bench::new();

@@ -57,11 +57,14 @@ impl Machine {
         }
     }
 
-    /// Enough warm pairs to move a lane's fence threshold.
-    pub(super) fn allocate_and_free(&mut self, queue: u8, size: u8, count: u8) {
-        let queue = self.queue(queue);
-        for _ in 0..=count % 4 {
+    /// Enough pairs to make a lane warm. The last but one may be used on another stream too.
+    pub(super) fn allocate_and_free(&mut self, choice: u8, size: u8, count: u8) {
+        let queue = self.queue(choice);
+        for left in (0..=count % 8).rev() {
             if self.allocate_on(Some(queue), self.size(size), 0) {
+                if left == 1 && count >= 128 {
+                    self.use_block(self.blocks.len() as u8 - 1, choice.wrapping_add(16), count / 8);
+                }
                 self.free_on(self.blocks.len() - 1, queue);
             }
         }

@@ -78,7 +78,11 @@ impl Machine {
         let room = self.limit.unwrap_or(u64::MAX).min(setup.card);
         // The size of a page is fixed by the first limit.
         let page = if setup.limit.unwrap_or(setup.card) < AMPLE { 2 * MIB } else { 8 * MIB };
-        let room = if setup.backing == Backing::Expandable { room / page * page } else { room };
+        let room = match setup.backing {
+            // A reservation is halved until the driver accepts it.
+            Backing::Expandable => room.min(setup.largest_reservation / 2) / page * page,
+            _ => room,
+        };
         let is_alone = self.blocks.is_empty() && self.intruder.lock().unwrap().blocks.is_empty();
         let can_recover = setup.wait && setup.context_fence && !self.has_held_memory();
         let is_roomy = room == AMPLE && setup.largest_reservation > AMPLE && bytes < AMPLE / 1024;

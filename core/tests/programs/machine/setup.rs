@@ -88,7 +88,8 @@ impl Setup {
             misalign: rare(7, 0),
             thread_serials: !rare(7, 2),
             own_context: rare(7, 4),
-            largest_reservation: pick(header[8], &[u64::MAX, u64::MAX, 1024 * MIB]),
+            // Few addresses make the allocator replace old mappings.
+            largest_reservation: pick(header[8], &[u64::MAX, 32 * MIB, 1024 * MIB, 64 * MIB]),
             captures: header[9] & 1 == 1,
             faults: rare(FAULTS_BYTE, 0),
             resets: rare(11, 0),

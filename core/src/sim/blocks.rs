@@ -41,7 +41,7 @@ fn add_claim(touches: &mut Vec<Touch>, claim: Touch) {
     let is_covered =
         |old: &Stamp| old.timeline.id == claim.stamp.timeline.id && old.time <= claim.stamp.time;
     touches.retain(|old| {
-        !old.stamp.is_known() && !(old.action.role.is_claim() && is_covered(&old.stamp))
+        !(old.stamp.is_known() || old.action.role.is_claim() && is_covered(&old.stamp))
     });
     touches.push(claim);
 }

@@ -76,7 +76,7 @@ impl Machine {
             (4, true, _) if detail < 64 => {
                 log!(self, "break the capture");
                 let trunk = self.capture.as_ref().map(|open| open.members[0]);
-                trunk.map(|trunk| self.on(trunk, Simulator::synchronize_stream));
+                trunk.inspect(|&trunk| self.on(trunk, Simulator::synchronize_stream));
                 self.capture.iter_mut().for_each(|open| open.broken = true);
             }
             (4..10, true, _) => self.end_capture(),

@@ -22,6 +22,7 @@ impl Machine {
         let fences =
             || self.sim.calls(Call::RecordContext) + self.sim.calls(Call::SynchronizeContext);
         let before = (self.disturbances(), self.sim.broken_captures(), fences());
+        self.driver_calls.store(0, std::sync::atomic::Ordering::Relaxed);
         self.intruder.lock().unwrap().begin_call(self.thread as u32);
         let result = self.sim.audit(given, || call(&self.allocator));
         self.intruder.lock().unwrap().end_call();

@@ -11,6 +11,7 @@ mod judge;
 pub mod setup;
 mod streams;
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use millpond_core::driver::{CaptureMode, Context, DriverError};
@@ -25,6 +26,8 @@ use streams::Queue;
 
 pub const STEP_BYTES: usize = 4;
 const THREADS: usize = 3;
+/// One call that makes this many driver calls is going round in circles.
+const ENDLESS: u32 = 50_000;
 
 /// What a caller can add to a run.
 #[derive(Default)]
@@ -43,6 +46,8 @@ struct Machine {
     sim: Simulator,
     allocator: Arc<Allocator<SimDriver>>,
     intruder: Arc<Mutex<Intruder>>,
+    /// In the allocator's latest call.
+    driver_calls: Arc<AtomicU32>,
     home: Context,
     /// The home context first.
     contexts: [Context; 3],
@@ -108,9 +113,11 @@ impl Machine {
         let (primary, made) = (sim.primary_context(0), sim.create_context(0));
         let (home, beside) = if setup.own_context { (made, primary) } else { (primary, made) };
         let intruder = Arc::new(Mutex::new(Intruder::new(sim.clone(), home, harness.verbose)));
-        let hook = (sim.clone(), intruder.clone(), harness.on_call);
+        let driver_calls = Arc::new(AtomicU32::new(0));
+        let hook = (sim.clone(), intruder.clone(), harness.on_call, driver_calls.clone());
         sim.set_hook(Some(Arc::new(move |call| {
-            let (sim, intruder, on_call) = &hook;
+            let (sim, intruder, on_call, driver_calls) = &hook;
+            assert!(driver_calls.fetch_add(1, Relaxed) != ENDLESS, "a call never ends: {call:?}");
             // The intruder's own calls come here too, and find it locked.
             if let Ok(mut intruder) = intruder.try_lock() {
                 intruder.notice(call);
@@ -129,6 +136,7 @@ impl Machine {
             verbose: harness.verbose,
             allocator: Arc::new(allocator.ok()?),
             intruder,
+            driver_calls,
             home,
             contexts: [home, sim.primary_context(1), beside],
             sim,

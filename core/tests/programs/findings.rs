@@ -55,3 +55,12 @@ fn the_whole_card_is_served_when_a_page_is_partly_clean_and_partly_pending() {
     ];
     machine::run(&program, Harness::default());
 }
+
+#[test]
+fn a_request_ends_when_its_only_aligned_address_is_a_pointer_from_before_a_reset() {
+    let program = [
+        0, 162, 149, 0, 0, 0, 0, 54, 0, 0, 0, 67, 0, 0, 0, 0, 30, 227, 124, 223, 24, 13, 200, 72,
+        239, 103, 240, 43, 52, 142, 78, 238,
+    ];
+    machine::run(&program, Harness::default());
+}

@@ -173,7 +173,7 @@ impl Machine {
                 }
                 Err(error) => self.excuse(error, Some(queue)),
             }
-            self.spoil_graph(queue);
+            self.break_capture_of(queue);
         }
         if !self.is_off_limits(queue) {
             let duty = self.duty(queue);
@@ -251,8 +251,8 @@ impl Machine {
             return;
         };
         self.excuse(error, queue);
+        queue.inspect(|&queue| self.break_capture_of(queue));
         if let Some(queue) = queue.filter(|&queue| !self.is_off_limits(queue)) {
-            self.spoil_graph(queue);
             let duty = self.duty(queue);
             self.blocks[index].duties.push(duty);
         }
@@ -260,12 +260,16 @@ impl Machine {
 
     /// Frees what must not be freed. Nothing may change.
     pub(super) fn misuse(&mut self, what: u8, which: u8) {
-        let inside = self.blocks.iter().filter(|block| block.bytes > 256);
+        let inside = self
+            .blocks
+            .iter()
+            .filter(|block| block.bytes > 256 && !self.stale.contains(&(block.address + 256)));
+        let interior = inside.cycle().nth(which.into()).map(|block| block.address + 256);
         let address = match what % 4 {
             0 | 1 if !self.stale.is_empty() => {
                 self.stale.swap_remove(usize::from(which) % self.stale.len())
             }
-            2 => inside.cycle().nth(which.into()).map_or(8, |block| block.address + 256),
+            2 => interior.unwrap_or(8),
             _ => 0x1000,
         };
         let queue = self.queue(which);

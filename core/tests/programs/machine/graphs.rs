@@ -19,8 +19,6 @@ pub struct OpenCapture {
     /// The allocator has been shown one of its streams.
     pub known: bool,
     pub broken: bool,
-    /// It reads a block that it does not hold, because the call that would have said so failed.
-    spoilt: bool,
 }
 
 impl OpenCapture {
@@ -62,9 +60,13 @@ impl Machine {
         Some(serial)
     }
 
-    pub(super) fn spoil_graph(&mut self, queue: Queue) {
-        if let Some(open) = self.capture.as_mut().filter(|open| open.members.contains(&queue)) {
-            open.spoilt = true;
+    /// Fails the stream's capture, if it has one. A program must do so when the graph reads a
+    /// block that it does not hold, because the call that would have said so failed.
+    pub(super) fn break_capture_of(&mut self, queue: Queue) {
+        if self.is_captured(queue) {
+            log!(self, "break the capture");
+            self.on(queue, Simulator::synchronize_stream);
+            self.capture.iter_mut().for_each(|open| open.broken = true);
         }
     }
 
@@ -73,12 +75,7 @@ impl Machine {
         let graph = usize::from(detail).checked_rem(self.graphs.len());
         match (what % 16, self.capture.is_some(), graph) {
             (0..4, true, _) => self.fork(queue, detail),
-            (4, true, _) if detail < 64 => {
-                log!(self, "break the capture");
-                let trunk = self.capture.as_ref().map(|open| open.members[0]);
-                trunk.inspect(|&trunk| self.on(trunk, Simulator::synchronize_stream));
-                self.capture.iter_mut().for_each(|open| open.broken = true);
-            }
+            (4, true, _) if detail < 128 => self.break_capture_of(queue),
             (4..10, true, _) => self.end_capture(),
             (0..6, false, _) if queue.handle != Stream::LEGACY => self.begin_capture(queue, detail),
             (6..13, _, Some(graph)) => self.launch(graph, queue),
@@ -104,7 +101,6 @@ impl Machine {
             inputs: Vec::new(),
             known: false,
             broken: false,
-            spoilt: false,
         });
     }
 
@@ -136,8 +132,7 @@ impl Machine {
         self.sim.act_as(self.thread as u32);
 
         assert_eq!(graph.is_err(), open.broken, "{graph:?}");
-        if let Some(graph) = graph.ok().filter(|_| !open.spoilt && self.graphs.len() < MOST_GRAPHS)
-        {
+        if let Some(graph) = graph.ok().filter(|_| self.graphs.len() < MOST_GRAPHS) {
             let (executable, inputs) = (graph.instantiate(), open.inputs);
             self.graphs.push(Captured { graph: Some(graph), executable, trunk, inputs });
         }

@@ -64,3 +64,13 @@ fn a_request_ends_when_its_only_aligned_address_is_a_pointer_from_before_a_reset
     ];
     machine::run(&program, Harness::default());
 }
+
+#[test]
+fn a_pinned_block_waits_for_its_origins_context_after_that_lane_has_been_retired() {
+    let program = [
+        7, 0, 0, 45, 0, 0, 0, 0, 0, 0, 0, 0, 0, 145, 0, 0, 69, 42, 145, 202, 15, 128, 170, 180, 69,
+        157, 12, 244, 198, 61, 34, 178, 126, 76, 196, 55, 112, 8, 34, 239, 16, 223, 24, 192, 215,
+        199, 178, 20, 204, 196, 39, 178, 141, 34, 64, 166, 127, 160, 149, 86, 113, 34, 73, 6,
+    ];
+    machine::run(&program, Harness::default());
+}

@@ -63,11 +63,16 @@ def read(path):
     return [line[1:].strip() for line in lines if line.startswith("#")], results
 
 
+def matching(results, patterns):
+    return {row: results[row] for row in results if any(fnmatch(row, p) for p in patterns)}
+
+
 def own(figures):
     return figures.get("millpond") or figures.get("millpond-pinned")
 
 
 def best_peer(figures):
+    """The fastest other allocator, in a row that measures speed."""
     peers = [name for name in figures if name != "floor" and not name.startswith("millpond")]
     return max(filter(figures.get, peers), key=lambda name: figures[name].speed, default=None)
 
@@ -102,9 +107,9 @@ def goal_rows(results):
         return [row, measure, f"{ratio:.2f}", bound, "met" if met else "**missed**"]
 
     for pattern, rival, goal in GOALS:
-        for row, figures in results.items():
+        for row, figures in matching(results, [pattern]).items():
             name = best_peer(figures) if rival == BEST_PEER else rival
-            if fnmatch(row, pattern) and own(figures) and figures.get(name):
+            if own(figures) and figures.get(name):
                 ratio = own(figures).speed / figures[name].speed
                 yield judged(row, f"speed over {name}'s", ratio, goal)
     for row, easier, goal in SCALING_GOALS:
@@ -124,7 +129,7 @@ def goal_rows(results):
 def print_tables(results):
     print_table("Goals", ["Row", "Measure", "Ratio", "Goal", ""], list(goal_rows(results)))
     for title, patterns in TABLES.items():
-        chosen = {row: results[row] for row in results if any(fnmatch(row, p) for p in patterns)}
+        chosen = matching(results, patterns)
         names = list(dict.fromkeys(name for figures in chosen.values() for name in figures))
         rows = []
         for row, figures in chosen.items():
@@ -136,12 +141,8 @@ def print_tables(results):
 def chart(notes, results):
     """One bar a row: Millpond's speed over the best peer's, on a logarithmic axis."""
     bars = []
-    for row, figures in results.items():
-        peer = (
-            best_peer(figures)
-            if any(fnmatch(row, goal[0]) for goal in GOALS + SCALING_GOALS)
-            else None
-        )
+    for row, figures in matching(results, [goal[0] for goal in GOALS + SCALING_GOALS]).items():
+        peer = best_peer(figures)
         if peer and own(figures):
             bars.append((row, own(figures).speed / figures[peer].speed, peer))
     powers = [math.log2(ratio) for _, ratio, _ in bars]

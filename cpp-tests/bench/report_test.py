@@ -49,6 +49,19 @@ class Report(unittest.TestCase):
         self.assertIn("speed over floor's | 0.96 | at least 0.95 | met |", done.stdout)
         self.assertIn("| 1.60 | at most 1.5 | **missed** |", done.stdout)
 
+    def test_a_row_that_is_not_a_speed_may_hold_a_zero(self):
+        done, labels = report(
+            [
+                "limit-1.03/job,millpond,finished,1,1,1",
+                "limit-1.03/job,rmm-pool,finished,0,0,0",
+                "host-bytes,millpond,bytes,170,170,170",
+                "host-bytes,rmm-pool,bytes,0,0,0",
+            ]
+        )
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertIn("| finishes | out of memory |", done.stdout)
+        self.assertNotIn("limit-1.03/job", labels)
+
     def test_a_failure_of_millpond_or_an_unreadable_file_fails_the_run(self):
         for line, cause in [
             ("hit-8,millpond,failed,,,", "failed in hit-8"),

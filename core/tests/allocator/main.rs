@@ -1,0 +1,14 @@
+//! The allocator's promises, each shown on the simulator with its checker watching.
+
+#![cfg(not(loom))]
+
+mod bad_input;
+mod devices;
+mod graphs;
+mod ordering;
+mod pages;
+mod policies;
+mod pressure;
+mod rig;
+mod statistics;
+mod warm_path;

@@ -1,0 +1,103 @@
+//! Expandable backing: holes cost addresses, not memory.
+
+use millpond_core::sim::{Call, Simulator};
+use millpond_core::{Allocator, Backing, Config, Error, Stream};
+
+use crate::rig::{MIB, Rig, limited};
+
+fn expandable(config: Config) -> Config {
+    config.backing(Backing::Expandable)
+}
+
+/// Eight blocks of 8 MiB, of which every other one has been freed. Returns the live ones.
+fn comb(rig: &Rig, stream: Stream) -> Vec<u64> {
+    let blocks: Vec<_> = (0..8).map(|_| rig.get(8 * MIB, stream)).collect();
+    blocks.iter().step_by(2).for_each(|&block| rig.put(block, stream));
+    blocks.into_iter().skip(1).step_by(2).collect()
+}
+
+#[test]
+fn a_busy_stream_moves_its_own_idle_pages_without_unmapping_or_waiting() {
+    let rig = Rig::new(&expandable(Config::new()));
+    let stream = rig.busy_stream();
+    let live = comb(&rig, stream);
+    let joined = rig.get(32 * MIB - 4096, stream);
+    assert_eq!(rig.totals().reserved_bytes, 64 * MIB as u64);
+    assert_eq!((rig.sim.calls(Call::UnmapPage), rig.sim.host_waits()), (0, 0));
+    // The rest of the last page is still behind that stream's work.
+    let other = rig.stream();
+    rig.cycle(2 * MIB, other);
+    live.into_iter().chain([joined]).for_each(|block| rig.put(block, stream));
+    rig.finish();
+}
+
+#[test]
+fn a_pattern_that_repeats_stops_mapping() {
+    let rig = Rig::new(&expandable(Config::new()));
+    let stream = rig.stream();
+    let pass = || {
+        let live = comb(&rig, stream);
+        rig.cycle(32 * MIB, stream);
+        live.into_iter().for_each(|block| rig.put(block, stream));
+        rig.totals().mappings
+    };
+    let settled = (0..20).map(|_| pass()).last();
+    assert_eq!((0..20).map(|_| pass()).last(), settled);
+    assert_eq!(rig.totals().peak_reserved_bytes, 64 * MIB as u64);
+    rig.finish();
+}
+
+#[test]
+fn trim_returns_pages_between_live_blocks_and_never_waits() {
+    let rig = Rig::new(&expandable(Config::new()));
+    let stream = rig.busy_stream();
+    let live = comb(&rig, stream);
+    rig.trim(0).unwrap();
+    assert_eq!(rig.totals().reserved_bytes, 64 * MIB as u64, "their work is still pending");
+    rig.sim.release(stream);
+    rig.trim(0).unwrap();
+    assert_eq!((rig.sim.outstanding().device_bytes, rig.sim.host_waits()), (32 * MIB as u64, 0));
+    live.into_iter().for_each(|block| rig.put(block, stream));
+    rig.finish();
+}
+
+#[test]
+fn a_refused_address_range_is_tried_smaller_and_old_mappings_then_make_way() {
+    let sim = Simulator::builder().real_memory(false).largest_reservation(256 * MIB as u64).build();
+    let rig = Rig::on(sim, &expandable(limited(64 * MIB)));
+    assert!(rig.sim.calls(Call::ReserveAddresses) > 1);
+    let stream = rig.busy_stream();
+    let mut live = std::collections::VecDeque::new();
+    for round in 0..500 {
+        live.push_back(rig.get((2 + round * 7 % 17) * MIB, stream));
+        if live.len() == 3 {
+            rig.put(live.remove(round % 3).unwrap(), stream);
+        }
+    }
+    live.into_iter().for_each(|block| rig.put(block, stream));
+    rig.finish();
+}
+
+#[test]
+fn a_device_that_cannot_map_pages_says_so() {
+    let sim = Simulator::builder().real_memory(false).pages(false).build();
+    let error = Allocator::new(sim.driver(0), &expandable(Config::new())).err().unwrap();
+    assert!(matches!(error, Error::Unsupported(what) if what.contains("backing=expandable")));
+}
+
+#[test]
+fn another_device_can_be_granted_access_to_old_and_new_pages() {
+    let rig = Rig::new(&expandable(Config::new()));
+    let (home, away) = (rig.stream(), rig.sim.create_stream(1));
+    assert!(matches!(rig.grant_access(7), Err(Error::Driver(_))), "there is no such device");
+    let mut blocks = comb(&rig, home);
+    rig.grant_access(1).unwrap();
+    blocks.push(rig.get(48 * MIB, home));
+    rig.sim.order(home, away);
+    for block in blocks {
+        rig.sim.read(away, block, 8 * MIB as u64, "peer");
+        rig.put(block, away);
+    }
+    rig.finish();
+    assert!(matches!(Rig::new(&Config::new()).grant_access(1), Err(Error::InvalidArgument(_))));
+}

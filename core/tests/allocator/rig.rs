@@ -1,0 +1,144 @@
+//! An allocator on a simulator of its own, which checks the ledger and the hazards as it goes.
+
+use std::ops::Deref;
+
+use millpond_core::sim::{SimDriver, Simulator};
+use millpond_core::{Allocator, Backing, Config, Error, Limit, OutOfMemory, Stats, Stream};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+pub fn limited(bytes: usize) -> Config {
+    Config::new().limit(Limit::Bytes(bytes as u64))
+}
+
+pub fn both_backings(config: Config) -> [Config; 2] {
+    [config.clone(), config.backing(Backing::Expandable)]
+}
+
+pub fn simulator() -> Simulator {
+    Simulator::builder().real_memory(false).build()
+}
+
+pub fn overlap(a: u64, a_bytes: usize, b: u64, b_bytes: usize) -> bool {
+    a < b + b_bytes as u64 && b < a + a_bytes as u64
+}
+
+pub struct Rig {
+    pub sim: Simulator,
+    pub allocator: Allocator<SimDriver>,
+}
+
+impl Rig {
+    pub fn new(config: &Config) -> Self {
+        Self::on(simulator(), config)
+    }
+
+    pub fn on(sim: Simulator, config: &Config) -> Self {
+        Self { allocator: Allocator::new(sim.driver(0), config).unwrap(), sim }
+    }
+
+    pub fn stream(&self) -> Stream {
+        self.sim.create_stream(0)
+    }
+
+    /// A stream whose work is held back.
+    pub fn busy_stream(&self) -> Stream {
+        let stream = self.stream();
+        self.sim.hold(stream);
+        self.sim.launch(stream);
+        stream
+    }
+
+    #[track_caller]
+    pub fn get(&self, bytes: usize, stream: Stream) -> u64 {
+        self.sim.audit(&[stream], || self.allocator.allocate(bytes, stream)).unwrap()
+    }
+
+    #[track_caller]
+    pub fn refusal(&self, bytes: usize, stream: Stream) -> OutOfMemory {
+        match self.allocator.allocate(bytes, stream) {
+            Err(Error::OutOfMemory(report)) => report,
+            other => panic!("expected out-of-memory, got {other:?}"),
+        }
+    }
+
+    pub fn try_put(&self, address: u64, stream: Stream) -> Result<(), Error> {
+        // SAFETY: nothing touches simulated memory; a wrong order is for the checker to report.
+        self.sim.audit(&[stream], || unsafe { self.allocator.free(address, stream) })
+    }
+
+    #[track_caller]
+    pub fn put(&self, address: u64, stream: Stream) {
+        self.try_put(address, stream).unwrap();
+    }
+
+    #[track_caller]
+    pub fn put_on_origin(&self, address: u64) {
+        // SAFETY: as in `try_put`.
+        unsafe { self.allocator.free_on_origin(address) }.unwrap();
+    }
+
+    #[track_caller]
+    pub fn put_sync(&self, address: u64) {
+        // SAFETY: as in `try_put`.
+        unsafe { self.allocator.free_sync(address) }.unwrap();
+    }
+
+    /// Allocates and frees a block, and returns where it was.
+    #[track_caller]
+    pub fn cycle(&self, bytes: usize, stream: Stream) -> u64 {
+        let address = self.get(bytes, stream);
+        self.put(address, stream);
+        address
+    }
+
+    /// Cycles until the block lies unfenced in the stream's bins.
+    #[track_caller]
+    pub fn warm(&self, bytes: usize, stream: Stream) -> u64 {
+        for _ in 0..10_000 {
+            let before = self.totals();
+            let address = self.cycle(bytes, stream);
+            let after = self.totals();
+            if after.hits > before.hits && after.fences == before.fences {
+                return address;
+            }
+        }
+        panic!("the lane never became warm");
+    }
+
+    /// The statistics, checked against promise 9.
+    #[track_caller]
+    pub fn totals(&self) -> Stats {
+        let stats = self.allocator.stats().unwrap();
+        let parts = stats.live_bytes + stats.cached_bytes + stats.waiting_bytes + stats.graph_bytes;
+        assert_eq!(stats.reserved_bytes, parts, "{stats:?}");
+        stats
+    }
+
+    /// With every block freed: all memory must go back, and nothing must have gone wrong.
+    #[track_caller]
+    pub fn finish(self) {
+        let Self { sim, allocator } = self;
+        sim.release_all();
+        allocator.synchronize().unwrap();
+        allocator.trim(0).unwrap();
+        let stats = allocator.stats().unwrap();
+        assert_eq!((stats.reserved_bytes, stats.live_blocks, stats.requested_bytes), (0, 0, 0));
+        drop(allocator);
+        sim.assert_clean();
+        let left = sim.outstanding();
+        assert_eq!(
+            (left.device_bytes, left.pinned_bytes, left.events, left.reservations),
+            (0, 0, 0, 0)
+        );
+    }
+}
+
+impl Deref for Rig {
+    type Target = Allocator<SimDriver>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.allocator
+    }
+}

@@ -1,0 +1,76 @@
+//! Statistics and snapshots, against figures kept by the test.
+
+use millpond_core::driver::CaptureMode;
+use millpond_core::{Config, RangeState};
+
+use crate::rig::{KIB, MIB, Rig, both_backings};
+
+#[test]
+fn peaks_are_exact_for_one_stream_even_when_made_of_hits() {
+    let rig = Rig::new(&Config::new());
+    let stream = rig.stream();
+    let pass = || {
+        let blocks = [1_000, 40_000, 300_000].map(|bytes| rig.get(bytes, stream));
+        let stats = rig.totals();
+        blocks.into_iter().for_each(|block| rig.put(block, stream));
+        stats
+    };
+    rig.cycle(64 * MIB, stream);
+    let at_peak = (0..20).map(|_| pass()).last().unwrap();
+    assert_eq!((at_peak.requested_bytes, at_peak.live_blocks), (341_000, 3));
+    assert_eq!(at_peak.peak_requested_bytes, 64 * MIB as u64);
+    rig.reset_peaks().unwrap();
+    assert_eq!(rig.totals().peak_live_bytes, 0);
+    let before = rig.totals();
+    let blocks = [1_000, 40_000, 300_000].map(|bytes| rig.get(bytes, stream));
+    blocks.into_iter().for_each(|block| rig.put(block, stream));
+    let after = rig.totals();
+    assert_eq!((after.hits - before.hits, after.allocations - before.allocations), (3, 3));
+    assert_eq!((after.peak_requested_bytes, after.peak_live_bytes), (341_000, at_peak.live_bytes));
+    rig.finish();
+}
+
+#[test]
+fn a_snapshot_accounts_for_every_byte_in_every_state() {
+    for config in both_backings(Config::new()) {
+        let rig = Rig::new(&config);
+        let (warm, busy, capturing) = (rig.stream(), rig.busy_stream(), rig.stream());
+        let live = rig.get(1_000, warm);
+        rig.cycle(6 * MIB, busy);
+        rig.sim.begin_capture(capturing, CaptureMode::GLOBAL).unwrap();
+        rig.cycle(10 * MIB, capturing);
+        let graph = rig.sim.end_capture(capturing).unwrap();
+        rig.warm(64 * KIB, warm);
+
+        let snapshot = rig.snapshot().unwrap();
+        let (stats, blocks) =
+            (snapshot.stats, || snapshot.segments.iter().flat_map(|segment| &segment.blocks));
+        let sum = |state| {
+            blocks().filter(|block| block.state == state).map(|block| block.bytes).sum::<u64>()
+        };
+        assert_eq!(
+            (sum(RangeState::Live), stats.live_bytes, stats.requested_bytes),
+            (1_024, 1_024, 1_000)
+        );
+        assert_eq!(
+            (sum(RangeState::Waiting), stats.waiting_bytes),
+            (6 * MIB as u64, 6 * MIB as u64)
+        );
+        assert_eq!((sum(RangeState::Graph), stats.graph_bytes), (10 * MIB as u64, 10 * MIB as u64));
+        assert_eq!(sum(RangeState::Cached), stats.cached_bytes);
+        assert_eq!(stats.reserved_bytes, rig.sim.outstanding().device_bytes);
+        let of = |handle| snapshot.streams.iter().find(|stream| stream.handle == handle).unwrap();
+        assert_eq!(
+            (of(warm.raw()).cached_bytes, of(busy.raw()).waiting_bytes),
+            (64 * KIB as u64, 6 * MIB as u64)
+        );
+        let entry = format!(
+            r#"{{"address":"{live:#x}","bytes":1024,"requested_bytes":1000,"state":"live","stream":"{:#x}"}}"#,
+            warm.raw()
+        );
+        assert!(snapshot.to_json().contains(&entry), "{}", snapshot.to_json());
+        rig.put(live, warm);
+        drop(graph);
+        rig.finish();
+    }
+}

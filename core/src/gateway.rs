@@ -182,7 +182,7 @@ impl<D: Driver> Gateway<D> {
         Scope { driver: &self.driver, pushed: false, mode: None }
     }
 
-    fn make_current(&self, context: Context) -> DriverResult<Scope<'_, D>> {
+    pub(crate) fn make_current(&self, context: Context) -> DriverResult<Scope<'_, D>> {
         let mut scope = self.unchanged();
         if self.driver.current_context()? != Some(context) {
             self.driver.push_context(context)?;

@@ -204,10 +204,12 @@ impl<D: Driver> Allocator<D> {
             if request.bytes > visit.central.ceiling() || request.alignment > self.total_bytes {
                 drop(visit);
                 Err(self.out_of_memory(&request))
-            } else if let Some(address) = self.search(self.refresh(visit, &request)?, &request)? {
-                Ok(address)
             } else {
-                self.obtain_with_effort(&mut request)
+                match self.search(self.refresh(visit, &request)?, &request) {
+                    Ok(Some(address)) => Ok(address),
+                    Ok(None) | Err(Error::Capacity(_)) => self.obtain_or_undo(&mut request),
+                    Err(error) => Err(error),
+                }
             };
         if self.is_observed && !request.is_rehearsal {
             let (bytes, memory) = (request.bytes, self.memory());
@@ -240,8 +242,28 @@ impl<D: Driver> Allocator<D> {
         self.visit(request.caller)
     }
 
-    /// The steps after a miss, the cheapest first, with a search after each.
     #[inline(never)]
+    fn obtain_or_undo(&self, request: &mut Request) -> Result<u64, Error> {
+        let reserved = self.is_expandable().then(|| self.central().stats.reserved_bytes);
+        let mut result = self.obtain_with_effort(request);
+        if matches!(result, Err(Error::Capacity(_))) {
+            // Idle blocks use up records too, until they are joined.
+            self.gather(request)?;
+            self.fence_contexts(false)?;
+            result = self.obtain_with_effort(request);
+        }
+        if let (Err(Error::OutOfMemory(_)), Some(before)) = (&result, reserved) {
+            // Pages made for a request that failed would leave the card full for nothing.
+            let made = self.central().stats.reserved_bytes.saturating_sub(before);
+            if made != 0 {
+                self.release_pages(made)?;
+                return Err(self.out_of_memory(request));
+            }
+        }
+        result
+    }
+
+    /// The steps after a miss, the cheapest first, with a search after each.
     fn obtain_with_effort(&self, request: &mut Request) -> Result<u64, Error> {
         if request.size > MAX_ROUNDED {
             // Large blocks are what streams must share, and an event is cheap beside their work.
@@ -336,8 +358,9 @@ impl<D: Driver> Allocator<D> {
         visit.lend(id, block, request.bytes, request.caller.origin());
         match (request.caller, &visit.lane) {
             (Caller::Stream(named), Some(lane)) => {
-                let index = lane.index;
-                visit.central.seats[index].has_reused |= source != CLEAN;
+                let seat = &mut visit.central.seats[lane.index];
+                seat.has_reused |= source != CLEAN;
+                seat.drawn += request.size;
                 if self.is_pinned() {
                     refill(&mut visit, request);
                 }

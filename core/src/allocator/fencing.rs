@@ -10,7 +10,18 @@ use crate::order::{CLEAN, Probe, Seal};
 
 impl<D: Driver> Allocator<D> {
     /// Records the fence that `seal` began. If that fails, the entries stay unfenced.
-    pub(super) fn record(&self, mut visit: Visit<D>, seal: Seal, named: Named) {
+    pub(super) fn record(&self, visit: Visit<D>, seal: Seal, named: Named) {
+        self.record_then(visit, seal, named, None);
+    }
+
+    /// As [`record`](Self::record), and then `next`, all within one switch of context.
+    pub(super) fn record_then(
+        &self,
+        mut visit: Visit<D>,
+        seal: Seal,
+        named: Named,
+        next: Option<fn(&Self)>,
+    ) {
         let Named { stream, context, .. } = named;
         let (slot, mut event) = match visit.central.order.events.acquire(context) {
             Ok(acquired) => acquired,
@@ -22,6 +33,9 @@ impl<D: Driver> Allocator<D> {
         };
         visit.central.errands_begun += 1;
         drop(visit);
+        // If this fails, each call that needs the context tries again and reports it.
+        let will_switch_again = next.is_some() || event.is_none();
+        let _scope = will_switch_again.then(|| self.gateway.make_current(context.handle));
         let recorded = self.ensure_event(&mut event, context).and_then(|event| {
             self.gateway
                 .on_stream(stream, context.handle, |driver| driver.record_event(event, stream))
@@ -43,6 +57,9 @@ impl<D: Driver> Allocator<D> {
             && error.code() != DriverError::CAPTURE_IMPLICIT
         {
             self.report_late(error.into());
+        }
+        if let Some(next) = next {
+            next(self);
         }
     }
 

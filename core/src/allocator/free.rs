@@ -176,13 +176,12 @@ impl<D: Driver> Allocator<D> {
             return self.return_to_pool(visit, id, named);
         }
         visit.give_back(id, block, visit.line);
-        let has_keep = visit.central.keep.is_some();
-        match visit.seal_if_due() {
-            Some(seal) => self.record(visit, seal, named),
-            None => drop(visit),
-        }
-        if has_keep {
-            self.enforce_keep();
+        let next = visit.central.keep.map(|_| Self::enforce_keep as fn(&Self));
+        if let Some(seal) = visit.seal_if_due() {
+            self.record_then(visit, seal, named, next);
+        } else if let Some(next) = next {
+            drop(visit);
+            next(self);
         }
     }
 
@@ -239,7 +238,9 @@ impl<D: Driver> Allocator<D> {
     fn free_in_capture(&self, address: u64, named: Named, after: FreedAfter) -> Result<(), Error> {
         let (_, block) = self.find_live(address)?;
         let line = self.visit(Caller::Branch(named))?.line;
-        if block.origin().key.capture() == named.key.capture() {
+        // Without thread serials, all per-thread streams in a capture look like one branch.
+        let is_one_branch = named.stream != Stream::PER_THREAD || named.key.thread().is_some();
+        if is_one_branch && block.origin().key.capture() == named.key.capture() {
             let claim = self.claim(address)?;
             self.central().order.drop_birth_hold(claim.id);
             self.announce(&claim, after);
@@ -257,6 +258,8 @@ impl<D: Driver> Allocator<D> {
             self.hold_in_every_context(address)?;
         }
         self.free_onto(address, STRANDED, FreedAfter::Everything)?;
+        // One switch serves all the calls below; if it fails, they report it.
+        let _scope = self.gateway.make_current(self.gateway.home);
         let fenced = if self.is_pinned() {
             self.fence_contexts(false)
         } else {

@@ -146,7 +146,8 @@ impl<D: Driver> Allocator<D> {
         visit.central.order.set_role(id, Role::Transit);
         visit.central.errands_begun += 1;
         drop(visit);
-        let freed = self.gateway.enter(self.gateway.home).and_then(|_scope| {
+        let scope = self.gateway.enter(self.gateway.home);
+        let freed = scope.as_ref().map_err(|error| *error).and_then(|_| {
             let free = |driver: &D| driver.pool_free(address, named.stream);
             self.gateway.on_stream(named.stream, self.gateway.home, free)
         });

@@ -50,6 +50,9 @@ impl<D: Driver> Allocator<D> {
         drop(central);
         let mut slots =
             (self.total_bytes.saturating_mul(ADDRESSES_A_BYTE) / page_bytes).clamp(1, 1 << 24);
+        if room.fixed {
+            slots = slots.min(room.slots as u64);
+        }
         let base = loop {
             match self
                 .gateway

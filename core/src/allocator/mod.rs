@@ -80,16 +80,31 @@ impl Geometry {
     fn of(config: &Config) -> Self {
         let Some(capacity) = config.capacity else {
             let (lanes, shards, blocks) = if cfg!(loom) { (2, 1, 4) } else { (256, 64, 1024) };
-            let room =
-                Room { records: 0, timelines: 0, orphans: lanes, graphs: usize::MAX, fixed: false };
+            let room = Room {
+                records: 0,
+                slots: 0,
+                timelines: 0,
+                orphans: lanes,
+                graphs: usize::MAX,
+                fixed: false,
+            };
             return Self { lanes, shards, blocks, room };
         };
         let capacity = capacity as usize;
         let lanes = (capacity / 64).next_power_of_two().clamp(if cfg!(loom) { 2 } else { 4 }, 256);
         // Each block can have a free range beside it, and a hold or a segment's end.
         let records = 3 * capacity + 16;
-        let room =
-            Room { records, timelines: 4 * lanes + 4, orphans: lanes, graphs: lanes, fixed: true };
+        // A slot is a record while it is a hole, and two more are kept for making it one.
+        let slots = if config.backing == Backing::Expandable { records } else { 0 };
+        let records = records + 3 * slots;
+        let room = Room {
+            records,
+            slots,
+            timelines: 4 * lanes + 4,
+            orphans: lanes,
+            graphs: lanes,
+            fixed: true,
+        };
         Self { lanes, shards: (capacity / 1024).next_power_of_two().min(64), blocks: records, room }
     }
 }

@@ -22,8 +22,8 @@ pub(super) struct Relief {
     /// The clock when this round gathered the bins. Later frees are left to the next round, so
     /// that other threads cannot keep this one waiting for ever.
     horizon: Option<u64>,
-    /// The clock at the last borrowing. What was borrowed is newer than the horizon.
-    borrowed_at: u64,
+    /// What the caller borrows or moves joins its own timeline, later than the horizon.
+    has_waited_for_own: bool,
     /// The totals when the last round ran out of steps. If they stand still, so does the answer.
     last_totals: Option<[u64; 4]>,
     has_asked_handler: bool,
@@ -49,7 +49,7 @@ impl<D: Driver> Allocator<D> {
             && self.config.policy != Policy::Direct
             && self.borrow(request, named, horizon)?
         {
-            relief.borrowed_at = self.central().order.clock();
+            relief.has_waited_for_own = false;
             return Ok(());
         }
         if !core::mem::replace(&mut relief.has_asked_handler, true)
@@ -69,7 +69,13 @@ impl<D: Driver> Allocator<D> {
             return self.trim_pool(0);
         }
         if may_wait {
-            let probe = self.central().order.probe_before(horizon.max(relief.borrowed_at));
+            let mut probe = self.central().order.probe_before(horizon);
+            if probe.is_none() && !core::mem::replace(&mut relief.has_waited_for_own, true) {
+                self.fence_caller(request)?;
+                let mut visit = self.visit(request.caller)?;
+                let line = visit.line;
+                probe = visit.central.order.probe_newest(line);
+            }
             if let Some(probe) = probe {
                 return self.wait_for(probe);
             }
@@ -78,7 +84,7 @@ impl<D: Driver> Allocator<D> {
     }
 
     /// Stops rounding, empties every lane's bins, and cleans what can be cleaned.
-    fn gather(&self, request: &mut Request) -> Result<u64, Error> {
+    pub(super) fn gather(&self, request: &mut Request) -> Result<u64, Error> {
         request.is_pressed = true;
         if request.size > request.bytes {
             // The last few bytes under a limit need not be a whole granule.
@@ -200,13 +206,15 @@ impl<D: Driver> Allocator<D> {
                 .flat_map(move |kind| order.heap.ranges(line, kind, 0))
         });
         let largest_free = free_ranges.map(|id| order.heap[id].size).max().unwrap_or(0);
+        let page = central.pages.as_ref().map_or(1, |pages| pages.page_bytes);
         let (has_unfenced, has_vacancy) =
             (order.has_unfenced_entries(), central.vacant_segment(ALL_KINDS, 0).is_some());
         drop(central);
 
         let (limit, bytes) = (stats.limit_bytes, request.bytes);
         let on_card = stats.reserved_bytes + driver_free;
-        let left = limit.unwrap_or(u64::MAX).min(on_card).saturating_sub(stats.live_bytes);
+        let left =
+            (limit.unwrap_or(u64::MAX).min(on_card) / page * page).saturating_sub(stats.live_bytes);
         let advice = if limit.is_some_and(|limit| bytes > limit) {
             Advice::BeyondLimit
         } else if bytes.max(request.alignment) > self.total_bytes {

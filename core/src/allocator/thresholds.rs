@@ -24,6 +24,10 @@ const EXPOSED_BYTES_A_FREE: u64 = 256 << 10;
 /// the lane was last asked to fence, instead of doubling freely.
 const BYTES_A_FREE: u64 = 128 << 10;
 
+/// Sizes that vary at random fill the bins without end, for ever fewer misses. A threshold stops
+/// growing once it lasts this many frees and seven in eight of them come back as hits.
+const FREES_A_WARM_FENCE: u64 = 1024;
+
 /// A lane that does not reuse its memory gains only fewer events: one to this many frees.
 const FREES_A_BATCH: u64 = 16;
 const MAX_BATCH_BYTES: u64 = 32 << 20;
@@ -38,9 +42,13 @@ pub(super) struct Seat {
     pub(super) threshold: u64,
     /// Someone else needs this lane to fence at its next call.
     pub(super) is_wanted: bool,
-    /// Since the last fence: whether it took back memory that it had freed, and its frees.
+    /// Since the last fence: whether it took back memory that it had freed, its frees, and its hits.
     pub(super) has_reused: bool,
     pub(super) recent_frees: u64,
+    pub(super) recent_hits: u64,
+    /// Bytes that it took from the heap and has not fenced since. Only these would have been hits
+    /// under a higher threshold; the rest of what it frees is other streams' memory.
+    pub(super) drawn: u64,
     earlier_frees: u64,
     /// `earlier_frees` when it was last asked to fence.
     frees_when_wanted: u64,
@@ -123,6 +131,9 @@ impl Seats {
         let seat = &mut self.seats[lane];
         let (old, frees) = (seat.threshold, core::mem::take(&mut seat.recent_frees));
         let has_reused = core::mem::take(&mut seat.has_reused);
+        let is_warm_enough = core::mem::take(&mut seat.recent_hits) * 8 >= frees * 7;
+        let redrawn = seat.drawn.min(bytes);
+        seat.drawn = (seat.drawn - redrawn).min(MAX_BINNED);
         seat.earlier_frees += frees;
         let others = self.granted_bytes - old;
         let novice = if has_reused { NOVICE_FREES } else { NOVICE_FREES_WITHOUT_REUSE };
@@ -131,8 +142,10 @@ impl Seats {
             0
         } else if seat.earlier_frees < novice + (others + unfenced) / EXPOSED_BYTES_A_FREE {
             old
+        } else if has_reused && is_warm_enough && frees >= FREES_A_WARM_FENCE {
+            old
         } else if has_reused {
-            old.max(bytes) * 2
+            old.max(redrawn * 2)
         } else {
             old.max((bytes / frees.max(1) * FREES_A_BATCH).min(MAX_BATCH_BYTES))
         };

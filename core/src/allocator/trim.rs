@@ -154,6 +154,7 @@ impl<D: Driver> Allocator<D> {
 
     fn shed(&self, keep: u64) -> Result<(), Error> {
         self.notice_reset()?;
+        let _scope = self.gateway.make_current(self.gateway.home)?;
         self.poll()?;
         if self.is_expandable() {
             return self.release_idle(keep);

@@ -38,6 +38,7 @@ impl<'a, D: Driver> Visit<'a, D> {
             central.stats.live_blocks.wrapping_add(hits).wrapping_sub(frees);
         let seat = &mut central.seats[lane.index];
         seat.recent_frees += frees;
+        seat.recent_hits += hits;
         // A pinned lane's hits are of clean blocks, not of those that it freed.
         seat.has_reused |= hits != 0 && !allocator.is_pinned();
         let line = seat.line;

@@ -88,6 +88,8 @@ pub(crate) struct Heap<T> {
     spare_count: usize,
     pools: Vec<FreeIndex>,
     free_bytes: u64,
+    /// Records that only [`reserve_to_give_back`](Self::reserve_to_give_back) may use.
+    pub(crate) kept_back: usize,
     /// Whether the vectors must stay within the capacity that they were made with.
     fixed: bool,
 }
@@ -116,7 +118,7 @@ pub(crate) fn with_room<T>(capacity: usize) -> Result<Vec<T>, Error> {
 impl<T: Default> Heap<T> {
     pub(crate) fn new(records: usize, pools: usize, fixed: bool) -> Result<Self, Error> {
         let (records, pools) = (with_room(records)?, with_room(pools)?);
-        Ok(Self { records, spare: NIL, spare_count: 0, pools, free_bytes: 0, fixed })
+        Ok(Self { records, spare: NIL, spare_count: 0, pools, free_bytes: 0, kept_back: 0, fixed })
     }
 
     /// Adds an empty pool, numbered one above the last.
@@ -129,6 +131,12 @@ impl<T: Default> Heap<T> {
     /// Makes sure that the next `count` calls of `create` or `split_front` find a record.
     #[inline]
     pub(crate) fn reserve(&mut self, count: usize) -> Result<(), Error> {
+        self.reserve_to_give_back(count + self.kept_back)
+    }
+
+    /// As [`reserve`](Self::reserve), for returning memory, which must work at a full capacity.
+    #[inline]
+    pub(crate) fn reserve_to_give_back(&mut self, count: usize) -> Result<(), Error> {
         if self.spare_count >= count {
             Ok(())
         } else if self.records.len() + count >= NIL as usize {

@@ -79,6 +79,8 @@ impl Default for Tag {
 #[derive(Clone, Copy)]
 pub(crate) struct Room {
     pub(crate) records: usize,
+    /// For pages, under expandable backing.
+    pub(crate) slots: usize,
     pub(crate) timelines: usize,
     pub(crate) orphans: usize,
     pub(crate) graphs: usize,

@@ -78,13 +78,13 @@ impl Pages {
             max_slots: 0,
             access: 1 << device,
             grants_under_way: 0,
-            slots: with_room(room.records)?,
-            physical: with_room(room.records)?,
-            spare_numbers: with_room(room.records)?,
-            loose: with_room(room.records)?,
+            slots: with_room(room.slots)?,
+            physical: with_room(room.slots)?,
+            spare_numbers: with_room(room.slots)?,
+            loose: with_room(room.slots)?,
             homeless: 0,
             frontier: NIL,
-            views: with_room(room.records + 1)?,
+            views: with_room(room.slots + 1)?,
             fixed: room.fixed,
         })
     }
@@ -92,6 +92,10 @@ impl Pages {
     /// Needs one reserved record.
     pub(crate) fn adopt_range(&mut self, order: &mut Order, base: u64, bytes: u64) {
         (self.base, self.max_slots) = (base, (bytes / self.page_bytes) as Number);
+        if self.fixed {
+            // Giving a page back can split a range in three.
+            order.heap.kept_back = 2 * self.max_slots as usize;
+        }
         // The extra granule keeps the record from ever being empty.
         self.frontier = order.heap.create(base, bytes + GRANULE, Kind::Large);
         order.set_role(self.frontier, Role::Hole);

@@ -260,7 +260,7 @@ impl Pages {
         if let Some(page) = self.loose.pop() {
             return Ok(Some(page));
         }
-        order.heap.reserve(2)?;
+        order.heap.reserve_to_give_back(2)?;
         let piece = self.take_idle_page(order, CLEAN);
         Ok(piece.map(|(piece, _)| self.vacate(order, piece, None)))
     }

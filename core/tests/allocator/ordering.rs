@@ -171,6 +171,24 @@ fn handing_blocks_to_a_stream_that_lags_keeps_memory_bounded() {
 }
 
 #[test]
+fn streams_that_reuse_some_memory_but_free_more_do_not_hoard_the_surplus() {
+    for config in both_backings(Config::new()) {
+        let rig = Rig::on(Simulator::builder().real_memory(false).observe(false).build(), &config);
+        let streams = [(); 4].map(|()| rig.stream());
+        let mut live = std::collections::VecDeque::new();
+        for round in 0..100_000 {
+            live.push_back(rig.allocate(1 + round * 7_919 % 100_000, streams[round % 4]).unwrap());
+            if live.len() > 50 {
+                rig.put(live.pop_front().unwrap(), streams[round % 3]);
+            }
+        }
+        assert!(rig.totals().peak_reserved_bytes <= 32 * MIB as u64, "{:?}", rig.totals());
+        live.into_iter().for_each(|block| rig.put(block, streams[0]));
+        rig.finish();
+    }
+}
+
+#[test]
 fn short_lived_streams_leave_memory_events_and_lanes_bounded() {
     for (streams, pairs) in [(100_000, 1), (2_000, 40)] {
         let rig = Rig::new(&Config::new());

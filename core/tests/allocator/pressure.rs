@@ -110,7 +110,7 @@ fn a_full_card_says_where_the_bytes_are_and_serves_a_smaller_request() {
         let report = rig.refusal(30 * MIB, stream);
         assert_eq!((report.request, report.limit), (30 * MIB as u64, None));
         assert_eq!((report.live, report.rounding), (40 * MIB as u64 - 100, 100));
-        assert_eq!(report.driver_free + report.cached, 24 * MIB as u64);
+        assert_eq!((report.driver_free, report.cached), (24 * MIB as u64, 0));
         let words = report.to_string();
         for part in
             ["31457280 bytes", "no limit", "free on the card", "held by graphs", "Try: free"]

@@ -52,10 +52,8 @@ fn a_snapshot_accounts_for_every_byte_in_every_state() {
             (sum(RangeState::Live), stats.live_bytes, stats.requested_bytes),
             (1_024, 1_024, 1_000)
         );
-        assert_eq!(
-            (sum(RangeState::Waiting), stats.waiting_bytes),
-            (6 * MIB as u64, 6 * MIB as u64)
-        );
+        let on_streams = snapshot.streams.iter().map(|stream| stream.waiting_bytes).sum::<u64>();
+        assert_eq!((sum(RangeState::Waiting), stats.waiting_bytes), (on_streams, on_streams));
         assert_eq!((sum(RangeState::Graph), stats.graph_bytes), (10 * MIB as u64, 10 * MIB as u64));
         assert_eq!(sum(RangeState::Cached), stats.cached_bytes);
         assert_eq!(stats.reserved_bytes, rig.sim.outstanding().device_bytes);

@@ -92,7 +92,21 @@ impl<D: Driver> Gateway<D> {
         Ok(Self { home: driver.open_context()?, driver, memory })
     }
 
+    /// The key of a stream that is not being captured, in the commonest cases and as cheaply as
+    /// possible. With `None`, [`identify`](Self::identify) has the answer or the error.
     #[inline(always)]
+    pub(crate) fn quick_key(&self, stream: Stream) -> Option<StreamKey> {
+        if !stream.is_default() {
+            let id = self.driver.uncaptured_stream_id(stream)?;
+            Some(StreamKey { id, scope: StreamKey::EXPLICIT })
+        } else if stream == Stream::LEGACY && self.memory == Memory::Device {
+            let id = self.driver.context_id(self.home).ok()?;
+            Some(StreamKey { id, scope: StreamKey::LEGACY })
+        } else {
+            None
+        }
+    }
+
     pub(crate) fn identify(&self, stream: Stream) -> DriverResult<Identity> {
         if stream == Stream::LEGACY {
             // It can never be captured, and asking for its id would break another's capture.

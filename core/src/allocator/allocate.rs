@@ -10,7 +10,7 @@ use crate::cache::{LaneGuard, MAX_BINNED, Origin, class_of};
 use crate::config::Policy;
 use crate::driver::{BlockEvent, Driver, Stream};
 use crate::error::Error;
-use crate::gateway::Identity;
+use crate::gateway::{Identity, StreamKey};
 use crate::heap::{Fit, GRANULE, Id, Kind};
 use crate::order::{CLEAN, Role};
 
@@ -74,31 +74,53 @@ impl<D: Driver> Allocator<D> {
                 if bytes == 0 {
                     return Ok(0);
                 }
-                let identity = self.gateway.identify(stream)?;
-                let Identity::Stream(key) = identity else {
-                    return self.allocate_without_lane(bytes, alignment, stream, identity);
-                };
-                let Some(mut lane) = self.lanes.lock(key) else {
-                    return self.allocate_without_lane(bytes, alignment, stream, identity);
-                };
-                if bytes <= MAX_BINNED
-                    && let Some((id, block)) = lane.unbin(
-                        &self.blocks,
-                        class_of(bytes).0,
-                        self.carved_size(bytes),
-                        alignment,
-                    )
-                {
-                    let address = block.address.get();
-                    let is_high = lane.lend(id, block, bytes, Origin { handle: stream.raw(), key });
-                    if is_high | self.is_observed {
-                        self.finish_hit(lane, is_high, address, bytes, stream);
-                    }
-                    return Ok(address);
+                match self.gateway.quick_key(stream) {
+                    Some(key) => self.allocate_as(bytes, alignment, stream, key),
+                    None => self.identify_and_allocate(bytes, alignment, stream),
                 }
-                self.allocate_missed(lane, bytes, alignment, stream)
             },
         )
+    }
+
+    #[inline(never)]
+    fn identify_and_allocate(
+        &self,
+        bytes: u64,
+        alignment: u64,
+        stream: Stream,
+    ) -> Result<u64, Error> {
+        match self.gateway.identify(stream)? {
+            Identity::Stream(key) => self.allocate_as(bytes, alignment, stream, key),
+            identity => self.allocate_without_lane(bytes, alignment, stream, identity),
+        }
+    }
+
+    /// The warm hit (promise 5).
+    #[inline(always)]
+    fn allocate_as(
+        &self,
+        bytes: u64,
+        alignment: u64,
+        stream: Stream,
+        key: StreamKey,
+    ) -> Result<u64, Error> {
+        // Before the lock, whose atomic instruction this can then overlap with.
+        let class = (bytes <= MAX_BINNED).then(|| (class_of(bytes).0, self.carved_size(bytes)));
+        let Some(mut lane) = self.lanes.lock(key) else {
+            return self.allocate_without_lane(bytes, alignment, stream, Identity::Stream(key));
+        };
+        let Some((id, block)) = class.and_then(
+            #[inline(always)]
+            |(class, size)| lane.unbin(&self.blocks, class, size, alignment),
+        ) else {
+            return self.allocate_missed(lane, bytes, alignment, stream);
+        };
+        let address = block.address.get();
+        let is_high = lane.lend(id, block, bytes, Origin { handle: stream.raw(), key });
+        if is_high | self.is_observed {
+            self.finish_hit(lane, is_high, address, bytes, stream);
+        }
+        Ok(address)
     }
 
     /// Allocates memory that is ready for every stream at once, as `cudaMalloc` does.

@@ -6,7 +6,7 @@ use super::visit::Visit;
 use crate::cache::{Block, COOLING, LaneGuard, State, class_of};
 use crate::driver::{BlockEvent, Driver, FreedAfter, Stream};
 use crate::error::Error;
-use crate::gateway::Identity;
+use crate::gateway::{Identity, StreamKey};
 use crate::heap::{Id, Kind};
 use crate::order::{CLEAN, Line, Role, STRANDED};
 
@@ -15,6 +15,10 @@ pub(super) struct Claim<'a> {
     id: Id,
     block: &'a Block,
     was: State,
+}
+
+fn freed_after(stream: Stream, is_origin: bool) -> FreedAfter {
+    if is_origin { FreedAfter::Origin(stream) } else { FreedAfter::Stream(stream) }
 }
 
 impl<D: Driver> Allocator<D> {
@@ -33,8 +37,10 @@ impl<D: Driver> Allocator<D> {
                 if address == 0 {
                     return Ok(());
                 }
-                let identity = self.gateway.identify(stream)?;
-                self.free_on(address, stream, identity, FreedAfter::Stream(stream))
+                if let Some(key) = self.gateway.quick_key(stream) {
+                    return self.free_as(address, stream, key, false);
+                }
+                self.identify_and_free(address, stream)
             },
         )
     }
@@ -62,7 +68,7 @@ impl<D: Driver> Allocator<D> {
             if identity != Identity::Stream(origin.key) {
                 self.hold_for_other_origin(address, stream, identity)?;
             }
-            self.free_on(address, stream, identity, FreedAfter::Origin(stream))
+            self.free_on(address, stream, identity, true)
         })
     }
 
@@ -127,28 +133,63 @@ impl<D: Driver> Allocator<D> {
         }
     }
 
+    #[inline(never)]
+    fn identify_and_free(&self, address: u64, stream: Stream) -> Result<(), Error> {
+        self.free_on(address, stream, self.gateway.identify(stream)?, false)
+    }
+
     #[inline(always)]
     fn free_on(
         &self,
         address: u64,
         stream: Stream,
         identity: Identity,
-        after: FreedAfter,
+        is_origin: bool,
     ) -> Result<(), Error> {
-        if let Identity::Stream(key) = identity
-            && let Some(mut lane) = self.lanes.lock(key)
+        match identity {
+            Identity::Stream(key) => self.free_as(address, stream, key, is_origin),
+            _ => self.free_with_effort(address, stream, identity, freed_after(stream, is_origin)),
+        }
+    }
+
+    /// The warm free (promise 5).
+    #[inline(always)]
+    fn free_as(
+        &self,
+        address: u64,
+        stream: Stream,
+        key: StreamKey,
+        is_origin: bool,
+    ) -> Result<(), Error> {
+        if let Some(mut lane) = self.lanes.lock(key)
             && let Some((id, block)) = lane.claim(&self.blocks, &self.table, address)
         {
-            if !self.is_observed {
-                self.place(lane, id, block, stream);
-                return Ok(());
+            if self.is_observed {
+                return self.place_observed(lane, id, stream, is_origin);
             }
-            let claim = Claim { id, block, was: State::live(lane.index) };
-            let named = Named { stream, key, context: lane.context };
-            drop(lane);
-            return self.place_claim(claim, named, after);
+            self.place(lane, id, block, stream);
+            return Ok(());
         }
-        self.free_with_effort(address, stream, identity, after)
+        self.free_with_effort(
+            address,
+            stream,
+            Identity::Stream(key),
+            freed_after(stream, is_origin),
+        )
+    }
+
+    #[cold]
+    fn place_observed(
+        &self,
+        lane: LaneGuard,
+        id: Id,
+        stream: Stream,
+        is_origin: bool,
+    ) -> Result<(), Error> {
+        let claim = Claim { id, block: self.blocks.get(id), was: State::live(lane.index) };
+        let named = Named { stream, key: lane.key, context: lane.context };
+        drop(lane);
+        self.place_claim(claim, named, freed_after(stream, is_origin))
     }
 
     /// Puts a claimed block that has no holds in the lane's bins, or else in the heap.
@@ -196,9 +237,8 @@ impl<D: Driver> Allocator<D> {
     ) -> Result<(), Error> {
         if identity == Identity::Invalidated {
             // The capture will make no graph, so only the work outside it matters.
-            self.notice_reset()?;
-            let context = self.gateway.life_of(self.gateway.context_of(stream)?)?;
-            self.hold_outside_capture(address, stream, context, None)?;
+            self.hold_before_failed_capture(address, stream)?;
+            self.hold_for_outside_origin(address)?;
             return self.free_onto(address, CLEAN, after);
         }
         match self.resolve(stream, identity)? {
@@ -248,7 +288,8 @@ impl<D: Driver> Allocator<D> {
             return Ok(());
         }
         // Every launch may read an older block, so not even its own branch can have it again.
-        self.hold_outside_capture(address, named.stream, named.context, named.key.thread())?;
+        self.hold_by_handle(address, named.stream, named.context, named.key.thread())?;
+        self.hold_for_outside_origin(address)?;
         self.hold_live(address, |_| Ok(Some(line)))?;
         self.free_onto(address, CLEAN, after)
     }

@@ -96,6 +96,9 @@ impl<D: Driver> Allocator<D> {
         let (pages, order) = visit.central.pages_and_order();
         let page_bytes = pages.page_bytes;
         let plan = pages.plan(order, line, kind, request.span())?;
+        if plan.is_none() && request.is_pressed && self.config.capacity.is_some() {
+            return Err(Error::Capacity("pages"));
+        }
         let Some(plan) = plan.filter(|plan| plan.new_pages * page_bytes <= headroom) else {
             return Ok(Growth::Short);
         };

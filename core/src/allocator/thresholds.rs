@@ -24,10 +24,6 @@ const EXPOSED_BYTES_A_FREE: u64 = 256 << 10;
 /// the lane was last asked to fence, instead of doubling freely.
 const BYTES_A_FREE: u64 = 128 << 10;
 
-/// Sizes that vary at random fill the bins without end, for ever fewer misses. A threshold stops
-/// growing once it lasts this many frees and seven in eight of them come back as hits.
-const FREES_A_WARM_FENCE: u64 = 1024;
-
 /// A lane that does not reuse its memory gains only fewer events: one to this many frees.
 const FREES_A_BATCH: u64 = 16;
 const MAX_BATCH_BYTES: u64 = 32 << 20;
@@ -42,10 +38,9 @@ pub(super) struct Seat {
     pub(super) threshold: u64,
     /// Someone else needs this lane to fence at its next call.
     pub(super) is_wanted: bool,
-    /// Since the last fence: whether it took back memory that it had freed, its frees, and its hits.
+    /// Since the last fence: whether it took back memory that it had freed, and its frees.
     pub(super) has_reused: bool,
     pub(super) recent_frees: u64,
-    pub(super) recent_hits: u64,
     /// Bytes that it took from the heap and has not fenced since. Only these would have been hits
     /// under a higher threshold; the rest of what it frees is other streams' memory.
     pub(super) drawn: u64,
@@ -127,11 +122,10 @@ impl Seats {
     }
 
     /// Chooses the next threshold of a lane that is fencing `bytes`, while others have `unfenced`.
-    pub(super) fn adapt(&mut self, lane: usize, bytes: u64, unfenced: u64) {
+    pub(super) fn adapt(&mut self, lane: usize, bytes: u64, unfenced: u64, peak_live: u64) {
         let seat = &mut self.seats[lane];
         let (old, frees) = (seat.threshold, core::mem::take(&mut seat.recent_frees));
         let has_reused = core::mem::take(&mut seat.has_reused);
-        let is_warm_enough = core::mem::take(&mut seat.recent_hits) * 8 >= frees * 7;
         let redrawn = seat.drawn.min(bytes);
         seat.drawn = (seat.drawn - redrawn).min(MAX_BINNED);
         seat.earlier_frees += frees;
@@ -142,10 +136,9 @@ impl Seats {
             0
         } else if seat.earlier_frees < novice + (others + unfenced) / EXPOSED_BYTES_A_FREE {
             old
-        } else if has_reused && is_warm_enough && frees >= FREES_A_WARM_FENCE {
-            old
         } else if has_reused {
-            old.max(redrawn * 2)
+            // Bins far larger than all that was ever live hold sizes that are not coming back.
+            old.max(redrawn.min(peak_live) * 2)
         } else {
             old.max((bytes / frees.max(1) * FREES_A_BATCH).min(MAX_BATCH_BYTES))
         };

@@ -20,10 +20,7 @@ impl<D: Driver> Allocator<D> {
             }
             let caller = match self.gateway.identify(stream)? {
                 // Work in a failed capture never runs, but what came before it may be pending.
-                Identity::Invalidated => {
-                    let context = self.gateway.life_of(self.gateway.context_of(stream)?)?;
-                    return self.hold_by_handle(address, stream, context, None);
-                }
+                Identity::Invalidated => return self.hold_before_failed_capture(address, stream),
                 identity => self.resolve(stream, identity)?,
             };
             self.hold_for_caller(address, caller)?;
@@ -102,16 +99,38 @@ impl<D: Driver> Allocator<D> {
 
     /// Pinned memory serves every device, so any context that we have seen may be using it.
     pub(super) fn hold_in_every_context(&self, address: u64) -> Result<(), Error> {
+        self.each_context_and_current(|context| self.hold_in_context(address, context))
+    }
+
+    fn each_context_and_current(
+        &self,
+        action: impl Fn(ContextLife) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         if let Some(current) = self.gateway.driver.current_context()? {
-            self.hold_in_context(address, self.gateway.life_of(current)?)?;
+            match self.gateway.life_of(current) {
+                Ok(life) => action(life)?,
+                // One that is gone has no work.
+                Err(error) if error.means_context_gone() => {}
+                Err(error) => return Err(error.into()),
+            }
         }
-        self.each_context(|context| self.hold_in_context(address, context))
+        self.each_context(action)
+    }
+
+    /// In a failed capture the driver will not even name the stream's context.
+    pub(super) fn hold_before_failed_capture(
+        &self,
+        address: u64,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        self.notice_reset()?;
+        self.each_context_and_current(|context| self.hold_by_handle(address, stream, context, None))
     }
 
     /// Covers the work that a capturing stream had queued before its capture, when its id cannot
     /// be asked for. A lane with the same handle is either this stream's or a dead one's, and a
     /// dead stream is never fenced again except with its whole context: both are safe.
-    fn hold_by_handle(
+    pub(super) fn hold_by_handle(
         &self,
         address: u64,
         stream: Stream,
@@ -141,15 +160,8 @@ impl<D: Driver> Allocator<D> {
         }
     }
 
-    /// Covers the work outside a capture on a block that is being freed inside it.
-    pub(super) fn hold_outside_capture(
-        &self,
-        address: u64,
-        stream: Stream,
-        context: ContextLife,
-        thread: Option<u64>,
-    ) -> Result<(), Error> {
-        self.hold_by_handle(address, stream, context, thread)?;
+    /// For a block that is being freed in a capture: covers the work on its own stream.
+    pub(super) fn hold_for_outside_origin(&self, address: u64) -> Result<(), Error> {
         // One that a capture allocated has no work outside it but what the free is ordered after.
         match self.find_live(address)?.1.origin().key.capture() {
             Some(_) => Ok(()),

@@ -38,7 +38,6 @@ impl<'a, D: Driver> Visit<'a, D> {
             central.stats.live_blocks.wrapping_add(hits).wrapping_sub(frees);
         let seat = &mut central.seats[lane.index];
         seat.recent_frees += frees;
-        seat.recent_hits += hits;
         // A pinned lane's hits are of clean blocks, not of those that it freed.
         seat.has_reused |= hits != 0 && !allocator.is_pinned();
         let line = seat.line;
@@ -228,7 +227,8 @@ impl<'a, D: Driver> Visit<'a, D> {
         let bytes = order.timeline(self.line).unfenced;
         let others = order.unfenced_bytes() - bytes;
         if is_at_home {
-            self.central.seats.adapt(index, bytes, others);
+            let peak_live = self.central.stats.peak_live_bytes;
+            self.central.seats.adapt(index, bytes, others, peak_live);
         } else {
             // No context-wide fence of ours covers another context's streams cheaply, and no
             // hit there would notice a reset here: such a lane fences every free.

@@ -1,6 +1,6 @@
 //! Size classes, and one lane's stacks of idle blocks.
 
-use super::Blocks;
+use super::{Block, Blocks};
 use crate::heap::{GRANULE, Id, NIL};
 
 /// Eight to a doubling.
@@ -53,23 +53,14 @@ impl Bins {
         class: Class,
         size: u64,
         mask: u64,
-    ) -> Option<(Id, &'a super::Block)> {
-        let (mut id, mut above) = (self.heads[class], None::<&super::Block>);
-        for _ in 0..GLANCE {
-            if id == NIL {
-                break;
-            }
-            let block = blocks.get(id);
-            if block.size.get() == size && block.address.get() & mask == 0 {
-                match above {
-                    None => self.heads[class] = block.below(),
-                    Some(above) => above.set_below(block.below()),
-                }
-                return Some((id, block));
-            }
-            (id, above) = (block.below(), Some(block));
+    ) -> Option<(Id, &'a Block)> {
+        let id = Some(self.heads[class]).filter(|&id| id != NIL)?;
+        let top = blocks.get(id);
+        if is_match(top, size, mask) {
+            self.heads[class] = top.below();
+            return Some((id, top));
         }
-        None
+        take_below(blocks, top, size, mask).map(|id| (id, blocks.get(id)))
     }
 
     /// Empties one class and returns its top block.
@@ -99,6 +90,25 @@ impl Bins {
             *stale |= core::mem::take(recent);
         }
     }
+}
+
+#[inline(always)]
+fn is_match(block: &Block, size: u64, mask: u64) -> bool {
+    block.size.get() == size && block.address.get() & mask == 0
+}
+
+#[inline(never)]
+fn take_below<'a>(blocks: &'a Blocks, mut above: &'a Block, size: u64, mask: u64) -> Option<Id> {
+    for _ in 1..GLANCE {
+        let id = Some(above.below()).filter(|&id| id != NIL)?;
+        let block = blocks.get(id);
+        if is_match(block, size, mask) {
+            above.set_below(block.below());
+            return Some(id);
+        }
+        above = block;
+    }
+    None
 }
 
 #[cfg(all(test, not(loom)))]

@@ -47,6 +47,7 @@ pub(crate) struct Slot {
 pub(crate) struct Lanes {
     /// The hash of each lane's key, or 0. Only a hint: the key is checked under the lock.
     hints: Box<[AtomicU64]>,
+    mask: usize,
     slots: Box<[Slot]>,
 }
 
@@ -71,7 +72,7 @@ impl Lanes {
             }),
         });
         let hints = (0..count).map(|_| AtomicU64::new(0)).collect();
-        Ok(Self { hints, slots: slots.into_boxed_slice() })
+        Ok(Self { hints, mask: count - 1, slots: slots.into_boxed_slice() })
     }
 
     pub(crate) fn all(&self) -> Range<usize> {
@@ -86,7 +87,7 @@ impl Lanes {
     /// The lanes that a stream may have, the likeliest first.
     #[inline(always)]
     pub(crate) fn candidates(&self, key: StreamKey) -> impl Iterator<Item = usize> + use<> {
-        let (first, mask) = ((key.hash() >> 56) as usize, self.slots.len() - 1);
+        let (first, mask) = ((key.hash() >> 56) as usize, self.mask);
         (0..WAYS).map(move |step| (first ^ step) & mask)
     }
 
@@ -100,15 +101,27 @@ impl Lanes {
     #[inline(always)]
     pub(crate) fn lock(&self, key: StreamKey) -> Option<LaneGuard<'_>> {
         let hash = key.hash();
-        for index in self.candidates(key) {
-            if self.hints[index].load(Ordering::Relaxed) == hash {
-                let lane = self.lock_at(index);
-                if lane.key == key {
-                    return Some(lane);
-                }
-            }
+        let mut index = (hash >> 56) as usize & self.mask;
+        if self.hints[index].load(Ordering::Relaxed) != hash {
+            index = self.find(key)?;
         }
-        None
+        let lane = self.lock_at(index);
+        if lane.key == key {
+            return Some(lane);
+        }
+        drop(lane);
+        self.find_by_key(key).map(|index| self.lock_at(index)).filter(|lane| lane.key == key)
+    }
+
+    #[inline(never)]
+    fn find(&self, key: StreamKey) -> Option<usize> {
+        self.candidates(key).find(|&index| self.hints[index].load(Ordering::Relaxed) == key.hash())
+    }
+
+    /// For when two keys have the same hash, or the lane has just changed hands.
+    #[cold]
+    fn find_by_key(&self, key: StreamKey) -> Option<usize> {
+        self.candidates(key).find(|&index| self.lock_at(index).key == key)
     }
 
     pub(crate) fn is_vacant(&self, index: usize) -> bool {

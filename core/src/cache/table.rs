@@ -49,7 +49,7 @@ impl Table {
         &self.shards[(hash >> 48) as usize & (self.shards.len() - 1)].0
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn find(&self, blocks: &Blocks, address: u64) -> Option<Id> {
         let hash = hash(address);
         self.shard(hash).lock().find(hash, |&id| blocks.get(id).address.get() == address).copied()

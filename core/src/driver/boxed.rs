@@ -41,6 +41,7 @@ impl<D: Driver + ?Sized> Driver for Box<D> {
         fn record_context(event: Event, context: Context) -> DriverResult<()>;
         fn free_in_use(memory: Memory, address: u64, bytes: u64) -> DriverResult<()>;
         fn capture(stream: Stream) -> DriverResult<Capture>;
+        fn uncaptured_stream_id(stream: Stream) -> Option<u64>;
         fn exchange_capture_mode(mode: CaptureMode) -> DriverResult<CaptureMode>;
         fn attach_to_graph(stream: Stream, token: GraphToken) -> DriverResult<()>;
         fn attached_capture_is_open(context: Context) -> bool;

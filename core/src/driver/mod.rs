@@ -92,6 +92,14 @@ pub trait Driver: Send + Sync {
     fn capture(&self, _stream: Stream) -> DriverResult<Capture> {
         Ok(Capture::None)
     }
+    /// The id of a stream that is not being captured; `None` if it is, or if a call fails, and the
+    /// allocator then asks again step by step. It is here only so that a warm call through a
+    /// `dyn Driver` makes one indirect call and not two: leave it as it is.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn uncaptured_stream_id(&self, stream: Stream) -> Option<u64> {
+        matches!(self.capture(stream), Ok(Capture::None)).then(|| self.stream_id(stream).ok())?
+    }
     /// Sets the thread's capture mode and returns the old one (`cuThreadExchangeStreamCaptureMode`).
     fn exchange_capture_mode(&self, mode: CaptureMode) -> DriverResult<CaptureMode> {
         Ok(mode)

@@ -185,6 +185,9 @@ impl Driver for SimDriver {
 
     fn stream_context(&self, stream: Stream) -> DriverResult<Context> {
         self.on_stream(Call::StreamContext, stream, |state, id| {
+            if state.capture_status(id) == Capture::Invalidated {
+                return Err(DriverError::CAPTURE_INVALIDATED);
+            }
             Ok(handle_of(state.stream(id).context))
         })
     }

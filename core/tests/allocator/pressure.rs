@@ -58,10 +58,10 @@ fn memory_left_on_a_dead_stream_is_served_behind_its_work() {
             let card = Simulator::builder().real_memory(false).device_bytes(1024 * MIB as u64);
             let rig = Rig::on(card.record_context(has_context_event).build(), &config);
             let dead = rig.busy_stream();
-            rig.cycle(900 * MIB, dead);
+            rig.cycle(1024 * MIB, dead);
             rig.warm(16 * MIB, dead);
             rig.sim.destroy_stream(dead);
-            rig.cycle(900 * MIB, rig.stream());
+            rig.cycle(1024 * MIB, rig.stream());
             assert_eq!(rig.totals().host_waits == 0, has_context_event);
             rig.finish();
         }

@@ -1,6 +1,7 @@
 //! Finding or making the timeline of whoever is calling: a stream's lane, or a capture's branch.
 
 use super::Allocator;
+use super::central::Central;
 use super::visit::Visit;
 use crate::cache::{LaneGuard, Origin};
 use crate::driver::{Driver, DriverError, Stream};
@@ -76,6 +77,7 @@ impl<D: Driver> Allocator<D> {
                     return Ok(Visit::of_line(self, central, line));
                 }
                 central.order.collect_graphs();
+                self.remember_context(&mut central, named)?;
                 let (token, receipt) =
                     central.order.open_branch(named.context, named.stream.raw())?;
                 drop(central);
@@ -107,12 +109,18 @@ impl<D: Driver> Allocator<D> {
         self.evict(index);
         let mut lane = self.lanes.lock_at(index);
         let mut central = self.central();
+        self.remember_context(&mut central, named)?;
         let line =
             central.order.open(Owner::Stream(named.key), named.context, named.stream.raw())?;
         central.seats.reseat(index, line);
         lane.context = named.context;
         self.lanes.assign(&mut lane, named.key);
         Ok(lane)
+    }
+
+    /// A pinned free that names no stream must cover every context that may have the block.
+    fn remember_context(&self, central: &mut Central, named: Named) -> Result<(), Error> {
+        if self.is_pinned() { central.order.anchor(named.context) } else { Ok(()) }
     }
 
     /// Nothing reports a stream's death, so the lane that has been idle longest stands for it.

@@ -24,6 +24,8 @@ pub(super) struct Request {
     /// As it will be carved.
     pub(super) size: u64,
     pub(super) alignment: u64,
+    /// Extra bytes for a new segment, once one has had a ghost at every possible start.
+    pub(super) slack: u64,
     /// Set when memory is short: searches then miss nothing, whatever they cost.
     pub(super) is_pressed: bool,
     /// For `reserve`: the memory is found, and left idle.
@@ -165,7 +167,7 @@ impl<D: Driver> Allocator<D> {
         // The sanitizer sees an overrun only if the driver's allocation ends where the block does.
         let size =
             if self.config.policy == Policy::Direct { bytes } else { self.carved_size(bytes) };
-        Request { caller, bytes, size, alignment, is_pressed: false, is_rehearsal: false }
+        Request { caller, bytes, size, alignment, slack: 0, is_pressed: false, is_rehearsal: false }
     }
 
     #[cold]
@@ -249,7 +251,7 @@ impl<D: Driver> Allocator<D> {
 
     /// A poor fit for a large block is costly, so it is chosen with other streams' finished frees
     /// in view.
-    #[inline]
+    #[inline(always)]
     fn refresh<'a>(
         &'a self,
         visit: Visit<'a, D>,
@@ -306,7 +308,9 @@ impl<D: Driver> Allocator<D> {
             }
             match self.grow(request)? {
                 Growth::Served(address) => return Ok(address),
-                Growth::Again => {}
+                Growth::Haunted => {
+                    request.slack = request.slack.saturating_mul(2).max(request.alignment)
+                }
                 Growth::Short => self.relieve(request, &mut relief)?,
             }
         }

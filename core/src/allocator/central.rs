@@ -1,5 +1,6 @@
 //! Everything that the heap's lock guards, and the arithmetic of the limit.
 
+use super::errands::Errands;
 use super::thresholds::Seats;
 use crate::config::{Backing, Config, Policy};
 use crate::error::Error;
@@ -37,9 +38,7 @@ pub(super) struct Central {
     pub(super) keep: Option<u64>,
     /// Bytes being fetched from the driver, which already count towards the limit.
     pub(super) arriving: u64,
-    /// Driver calls, begun and ended, whose result another thread may be short of.
-    pub(super) errands_begun: u64,
-    pub(super) errands_ended: u64,
+    pub(super) errands: Errands,
     /// Blocks that were live at a reset and have not been freed.
     pub(super) ghosts: u64,
     /// After a call of `reserve`, small requests may use large segments.
@@ -66,8 +65,7 @@ impl Central {
             stats: Stats::default(),
             keep: None,
             arriving: 0,
-            errands_begun: 0,
-            errands_ended: 0,
+            errands: Errands::default(),
             ghosts: 0,
             has_reserved: false,
             may_have_vacancy: false,

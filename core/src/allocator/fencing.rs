@@ -31,7 +31,7 @@ impl<D: Driver> Allocator<D> {
                 return self.report_late(error);
             }
         };
-        visit.central.errands_begun += 1;
+        let errand = visit.central.errands.begin();
         drop(visit);
         // If this fails, each call that needs the context tries again and reports it.
         let will_switch_again = next.is_some() || event.is_none();
@@ -41,7 +41,7 @@ impl<D: Driver> Allocator<D> {
                 .on_stream(stream, context.handle, |driver| driver.record_event(event, stream))
         });
         let mut central = self.central();
-        central.errands_ended += 1;
+        central.errands.end(errand);
         central.order.events.fill(slot, event);
         match recorded {
             Ok(()) => {
@@ -188,12 +188,12 @@ impl<D: Driver> Allocator<D> {
         let mut central = self.central();
         let (slot, mut event) = central.order.events.acquire(context)?;
         let epoch = central.order.tick();
-        central.errands_begun += 1;
+        let errand = central.errands.begin();
         drop(central);
         let recorded = (self.ensure_event(&mut event, context))
             .and_then(|event| self.gateway.driver.record_context(event, context.handle));
         let mut central = self.central();
-        central.errands_ended += 1;
+        central.errands.end(errand);
         central.order.events.fill(slot, event);
         if recorded.is_ok() {
             central.stats.fences += 1;

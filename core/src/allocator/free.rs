@@ -2,6 +2,7 @@
 
 use super::Allocator;
 use super::admission::{Caller, Named};
+use super::central::Central;
 use super::visit::Visit;
 use crate::cache::{Block, COOLING, LaneGuard, State, class_of};
 use crate::driver::{BlockEvent, Driver, FreedAfter, Stream};
@@ -9,6 +10,7 @@ use crate::error::Error;
 use crate::gateway::{Identity, StreamKey};
 use crate::heap::{Id, Kind};
 use crate::order::{CLEAN, Line, Role, STRANDED};
+use crate::sync::Guard;
 
 /// A block that was live a moment ago, and that only this thread can now reach.
 pub(super) struct Claim<'a> {
@@ -103,7 +105,8 @@ impl<D: Driver> Allocator<D> {
     }
 
     /// A free for destructors: on `stream`, or with `None` on the block's origin. An error goes
-    /// to the message sink, and the block is then freed as by [`free_sync`](Self::free_sync).
+    /// to the message sink, and the block is then freed as by [`free_sync`](Self::free_sync), or
+    /// stays live if that would not cover the stream.
     /// After a reset, the stream is not touched.
     ///
     /// # Safety
@@ -120,16 +123,31 @@ impl<D: Driver> Allocator<D> {
             }
         };
         if let Err(error) = result {
-            self.abandon(address, error);
+            self.abandon(address, stream, error);
         }
     }
 
     #[cold]
-    fn abandon(&self, address: u64, error: Error) {
+    fn abandon(&self, address: u64, stream: Option<Stream>, error: Error) {
         crate::report(format_args!("cannot free {address:#x} on its stream: {error}"));
         if matches!(error, Error::Driver(_) | Error::Capacity(_)) {
             // The first error is the one worth telling.
-            let _ = self.serve_return(|| self.free_after_everything(address));
+            let _ = self.serve_return(|| {
+                let origin = Stream::from_handle(self.find_live(address)?.1.origin().handle);
+                match self.is_beyond_context_fence(stream.unwrap_or(origin)) {
+                    true => Ok(()),
+                    false => self.free_after_everything(address),
+                }
+            });
+        }
+    }
+
+    /// Whether the stream's work goes into a graph or runs in another context. One that the
+    /// driver cannot identify is taken to have been destroyed.
+    fn is_beyond_context_fence(&self, stream: Stream) -> bool {
+        match self.gateway.identify(stream) {
+            Ok(Identity::Stream(_)) => self.gateway.context_of(stream) != Ok(self.gateway.home),
+            identity => identity.is_ok(),
         }
     }
 
@@ -218,7 +236,9 @@ impl<D: Driver> Allocator<D> {
         }
         visit.give_back(id, block, visit.line);
         let next = visit.central.keep.map(|_| Self::enforce_keep as fn(&Self));
-        if let Some(seal) = visit.seal_if_due() {
+        // A parked block is not counted against the threshold, so it cannot go unfenced.
+        let is_parked = visit.central.order.role(id) == Role::Parked;
+        if let Some(seal) = visit.seal_if_due().or_else(|| is_parked.then(|| visit.seal())?) {
             self.record_then(visit, seal, named, next);
         } else if let Some(next) = next {
             drop(visit);
@@ -269,8 +289,15 @@ impl<D: Driver> Allocator<D> {
     /// For a free that has been announced, and whose lane has gone and cannot be made again.
     #[cold]
     fn strand(&self, claim: Claim, named: Named, error: Error) -> Result<(), Error> {
-        let line = self.central().order.stranded(named.context);
-        self.put_on(&claim, line.inspect_err(|_| self.unclaim(&claim))?);
+        let mut central = self.central();
+        match central.order.stranded(named.context) {
+            Ok(line) => self.put_on(central, &claim, line),
+            Err(error) => {
+                drop(central);
+                self.unclaim(&claim);
+                return Err(error);
+            }
+        }
         self.report_late(error);
         Ok(())
     }
@@ -284,11 +311,11 @@ impl<D: Driver> Allocator<D> {
             let claim = self.claim(address)?;
             self.central().order.drop_birth_hold(claim.id);
             self.announce(&claim, after);
-            self.put_on(&claim, line);
+            self.put_on(self.central(), &claim, line);
             return Ok(());
         }
         // Every launch may read an older block, so not even its own branch can have it again.
-        self.hold_by_handle(address, named.stream, named.context, named.key.thread())?;
+        self.hold_before_capture(address, named.stream, named.context, named.key.thread())?;
         self.hold_for_outside_origin(address)?;
         self.hold_live(address, |_| Ok(Some(line)))?;
         self.free_onto(address, CLEAN, after)
@@ -317,12 +344,12 @@ impl<D: Driver> Allocator<D> {
     fn free_onto(&self, address: u64, line: Line, after: FreedAfter) -> Result<(), Error> {
         let claim = self.claim(address)?;
         self.announce(&claim, after);
-        self.put_on(&claim, line);
+        self.put_on(self.central(), &claim, line);
         Ok(())
     }
 
-    fn put_on(&self, claim: &Claim, line: Line) {
-        let mut visit = Visit::of_line(self, self.central(), line);
+    fn put_on(&self, central: Guard<Central>, claim: &Claim, line: Line) {
+        let mut visit = Visit::of_line(self, central, line);
         visit.count_free(claim.id, claim.block);
         visit.give_back(claim.id, claim.block, line);
     }

@@ -13,8 +13,8 @@ use crate::order::{CLEAN, Role, STRANDED};
 
 pub(super) enum Growth {
     Served(u64),
-    /// Something changed, so search again.
-    Again,
+    /// The new memory has a ghost at every address where the block could start.
+    Haunted,
     /// The limit or the driver has no room.
     Short,
 }
@@ -45,8 +45,7 @@ impl<D: Driver> Allocator<D> {
             };
             match self.fetch(request, Kind::Pooled, from_pool) {
                 Err(Error::Driver(error)) if error.code() == DriverError::CAPTURE_IMPLICIT => {}
-                // Its address is a ghost's, so it cannot be handed out.
-                Ok(Growth::Again) => {}
+                Ok(Growth::Haunted) => {}
                 result => return result,
             }
         }
@@ -65,11 +64,14 @@ impl<D: Driver> Allocator<D> {
         let (line, central) = (visit.line, &mut *visit.central);
         central.seats.want_others(&self.lanes, line);
         // The driver may hand out a ghost's address again, and the block must then start later.
-        let slack = if kind == Kind::Pooled { 0 } else { central.ghosts * request.alignment };
-        let need = request.span();
+        let (need, slack) = match kind {
+            Kind::Pooled => (request.span(), 0),
+            _ => (request.span().saturating_add(request.slack), central.ghosts * GRANULE),
+        };
         let wish = match kind {
             Kind::Pooled => (need <= central.headroom()).then_some(need),
-            _ => central.segment_size(need.saturating_add(slack.min(DRIVER_PAGE)), kind),
+            _ => (central.segment_size(need.saturating_add(slack.min(DRIVER_PAGE)), kind))
+                .or_else(|| central.segment_size(need, kind)),
         };
         let Some(wish) = wish else {
             return Ok(Growth::Short);
@@ -77,7 +79,7 @@ impl<D: Driver> Allocator<D> {
         central.order.heap.reserve(1)?;
         let segment = central.order.heap.create(0, 0, kind);
         central.arriving += wish;
-        central.errands_begun += 1;
+        let errand = central.errands.begin();
         drop(visit);
 
         let least = wish.min(need.saturating_add(slack.min(DRIVER_PAGE)));
@@ -91,7 +93,7 @@ impl<D: Driver> Allocator<D> {
         let (mut visit, lane_error) = self.visit_or_strand(request.caller);
         let (line, central) = (visit.line, &mut *visit.central);
         central.arriving -= wish;
-        central.errands_ended += 1;
+        central.errands.end(errand);
         let (address, size) = match fetched {
             Ok(fetched) => fetched,
             Err(error) => {
@@ -134,7 +136,7 @@ impl<D: Driver> Allocator<D> {
         let record = &visit.central.order.heap[range];
         match fit.start_in(record.address, record.end()) {
             Some(start) => self.hand_out(visit, request, range, start).map(Growth::Served),
-            None => Ok(Growth::Again),
+            None => Ok(Growth::Haunted),
         }
     }
 
@@ -144,7 +146,7 @@ impl<D: Driver> Allocator<D> {
         // First, because the pool may hand the address to another thread at once.
         self.table.remove(address, id);
         visit.central.order.set_role(id, Role::Transit);
-        visit.central.errands_begun += 1;
+        let errand = visit.central.errands.begin();
         drop(visit);
         let scope = self.gateway.enter(self.gateway.home);
         let freed = scope.as_ref().map_err(|error| *error).and_then(|_| {
@@ -153,7 +155,7 @@ impl<D: Driver> Allocator<D> {
         });
         if freed.is_ok() {
             let mut central = self.central();
-            central.errands_ended += 1;
+            central.errands.end(errand);
             central.forget_segment(id);
             let keep = central.keep;
             drop(central);
@@ -164,7 +166,7 @@ impl<D: Driver> Allocator<D> {
         }
         let (mut visit, _) = self.visit_or_strand(Caller::Stream(named));
         let line = visit.line;
-        visit.central.errands_ended += 1;
+        visit.central.errands.end(errand);
         visit.central.may_have_vacancy = true;
         visit.central.order.put(id, line, 0);
         if let Some(seal) = visit.seal() {

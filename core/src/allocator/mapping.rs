@@ -103,7 +103,7 @@ impl<D: Driver> Allocator<D> {
             return Ok(Growth::Short);
         };
         let mut window = pages.open_window(order, line, kind, plan)?;
-        visit.central.errands_begun += 1;
+        let errand = visit.central.errands.begin();
         if plan.new_pages != 0 {
             visit.central.seats.want_others(&self.lanes, line);
         }
@@ -143,7 +143,7 @@ impl<D: Driver> Allocator<D> {
         }
 
         let line = visit.line;
-        visit.central.errands_ended += 1;
+        visit.central.errands.end(errand);
         let (pages, order) = visit.central.pages_and_order();
         let range = pages.close_window(order, line, window);
         failure.unwrap_or_else(|| self.hand_out_new(visit, None, request, range))
@@ -157,12 +157,12 @@ impl<D: Driver> Allocator<D> {
             let page_bytes = pages.page_bytes;
             let (pages, order) = central.pages_and_order();
             let Some(page) = pages.evict_page(order)? else { break };
-            central.errands_begun += 1;
+            let errand = central.errands.begin();
             drop(central);
             let released =
                 self.gateway.at_home(|driver| self.unmap_and_release(driver, page, page_bytes));
             let mut central = self.central();
-            central.errands_ended += 1;
+            central.errands.end(errand);
             central.pages().end_eviction(page, released == Ok(true));
             if !released? {
                 break;

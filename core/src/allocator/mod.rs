@@ -3,6 +3,7 @@
 mod admission;
 mod allocate;
 mod central;
+mod errands;
 mod fencing;
 mod free;
 mod grow;

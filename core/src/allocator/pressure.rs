@@ -158,7 +158,10 @@ impl<D: Driver> Allocator<D> {
         if may_wait {
             self.fence_contexts(true)?;
         }
-        self.await_errands();
+        // One of them may be a free that is waiting for the GPU.
+        if self.config.wait {
+            self.await_errands();
+        }
         self.empty_all_bins();
         let central = self.central();
         let (order, stats) = (&central.order, &central.stats);
@@ -181,10 +184,10 @@ impl<D: Driver> Allocator<D> {
         Ok(())
     }
 
-    /// Waits until as many errands have ended as have now begun.
+    /// Waits for the errands that other threads have in hand now.
     pub(super) fn await_errands(&self) {
-        let begun = self.central().errands_begun;
-        while self.central().errands_ended < begun {
+        let generation = self.central().errands.generation();
+        while !self.central().errands.have_ended(generation) {
             yield_now();
         }
     }

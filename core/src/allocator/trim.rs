@@ -187,13 +187,13 @@ impl<D: Driver> Allocator<D> {
             let record = &central.order.heap[id];
             let (address, size, kind) = (record.address, record.size, record.kind);
             central.order.cut(id, address, size, Role::Transit);
-            central.errands_begun += 1;
+            let errand = central.errands.begin();
             // The driver waits for running kernels before it frees plain memory.
             central.stats.host_waits += u64::from(kind != Kind::Pooled);
             drop(central);
             let freed = self.gateway.at_home(|driver| driver.free(self.memory(), address, size));
             let mut central = self.central();
-            central.errands_ended += 1;
+            central.errands.end(errand);
             match freed {
                 Ok(()) => central.forget_segment(id),
                 Err(_) => central.order.put(id, CLEAN, 0),

@@ -124,13 +124,31 @@ impl<D: Driver> Allocator<D> {
         stream: Stream,
     ) -> Result<(), Error> {
         self.notice_reset()?;
-        self.each_context_and_current(|context| self.hold_by_handle(address, stream, context, None))
+        self.each_context_and_current(|context| {
+            self.hold_before_capture(address, stream, context, None)
+        })
+    }
+
+    /// Covers the work queued before a capture. An edge from another stream that was drawn inside
+    /// the capture orders nothing outside it, so the whole context is covered where that is allowed.
+    pub(super) fn hold_before_capture(
+        &self,
+        address: u64,
+        stream: Stream,
+        context: ContextLife,
+        thread: Option<u64>,
+    ) -> Result<(), Error> {
+        if self.config.context_fence {
+            self.hold_in_context(address, context)
+        } else {
+            self.hold_by_handle(address, stream, context, thread)
+        }
     }
 
     /// Covers the work that a capturing stream had queued before its capture, when its id cannot
     /// be asked for. A lane with the same handle is either this stream's or a dead one's, and a
     /// dead stream is never fenced again except with its whole context: both are safe.
-    pub(super) fn hold_by_handle(
+    fn hold_by_handle(
         &self,
         address: u64,
         stream: Stream,

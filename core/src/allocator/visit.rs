@@ -19,7 +19,7 @@ pub(super) struct Visit<'a, D: Driver> {
 
 impl<'a, D: Driver> Visit<'a, D> {
     /// A visit by the lane's own stream.
-    #[inline]
+    #[inline(always)]
     pub(super) fn of_lane(allocator: &'a Allocator<D>, lane: LaneGuard<'a>) -> Self {
         let index = lane.index;
         let mut visit = Self::on_behalf_of(allocator, lane);
@@ -27,7 +27,7 @@ impl<'a, D: Driver> Visit<'a, D> {
         visit
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_behalf_of(allocator: &'a Allocator<D>, mut lane: LaneGuard<'a>) -> Self {
         let mut central = allocator.central();
         let (hits, frees) =

@@ -209,7 +209,7 @@ impl<T: Default> Heap<T> {
         self.discard(other);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn file(&mut self, id: Id, pool: u32) {
         let Record { size, kind, .. } = self[id];
         let (index, bucket) = (&mut self.pools[pool as usize], kind.bucket(size));
@@ -224,7 +224,7 @@ impl<T: Default> Heap<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn unfile(&mut self, id: Id, pool: u32) {
         let Record { size, kind, previous, next, .. } = self[id];
         let index = &mut self.pools[pool as usize];
@@ -251,6 +251,9 @@ impl<T: Default> Heap<T> {
         thorough: bool,
     ) -> Option<(Id, u64)> {
         let index = &self.pools[pool as usize];
+        if index.bytes < fit.size {
+            return None;
+        }
         let glance = if thorough { usize::MAX } else { GLANCE };
         let mut from = kind.bucket(fit.size);
         while let Some(bucket) = index.next_bucket(kind, from) {

@@ -128,7 +128,7 @@ impl Order {
         }
         order.vacant.reverse();
         order.open(Owner::Everyone, home, 0)?;
-        order.open(Owner::Orphan, home, 0)?;
+        order.anchor(home)?;
         Ok(order)
     }
 

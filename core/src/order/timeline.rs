@@ -29,6 +29,8 @@ pub(crate) struct Timeline {
     /// The stream's handle when the timeline was opened. Never passed to the driver (promise 4).
     pub(crate) handle: u64,
     pub(super) opened: u64,
+    /// An orphan that stays even when it is empty, so that its context stays known.
+    is_anchor: bool,
     pub(super) oldest: Id,
     pub(super) newest: Id,
     /// Entries up to this epoch have a fence, or one is being recorded for them.
@@ -73,6 +75,7 @@ impl Order {
             context,
             handle: 0,
             opened: 0,
+            is_anchor: false,
             oldest: NIL,
             newest: NIL,
             sealed: 0,
@@ -110,6 +113,15 @@ impl Order {
         self.other_orphan(context, CLEAN).map_or_else(|| self.open(Owner::Orphan, context, 0), Ok)
     }
 
+    /// Keeps a context known for as long as it lives, whatever becomes of its streams' lanes.
+    pub(crate) fn anchor(&mut self, context: ContextLife) -> Result<(), Error> {
+        if !self.timelines.iter().any(|other| other.is_anchor && other.context == context) {
+            let line = self.stranded(context)?;
+            self.timelines[line as usize].is_anchor = true;
+        }
+        Ok(())
+    }
+
     fn other_orphan(&self, context: ContextLife, other_than: Line) -> Option<Line> {
         self.lines().find(|&line| {
             let timeline = self.timeline(line);
@@ -143,7 +155,7 @@ impl Order {
     pub(super) fn tidy(&mut self, line: Line) {
         self.drop_idle_fences(line);
         let timeline = self.timeline(line);
-        if timeline.owner == Owner::Orphan && timeline.oldest == NIL && line != STRANDED {
+        if timeline.owner == Owner::Orphan && timeline.oldest == NIL && !timeline.is_anchor {
             self.orphans -= 1;
             self.retire(line);
         }
@@ -227,6 +239,7 @@ impl Order {
         for line in self.lines() {
             let timeline = self.timeline(line);
             if timeline.context == context && (timeline.follows_streams() || timeline.is_graph()) {
+                self.timelines[line as usize].is_anchor = line == STRANDED;
                 self.complete(line, u64::MAX);
             }
         }

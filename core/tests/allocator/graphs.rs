@@ -124,6 +124,41 @@ fn an_older_block_freed_in_a_capture_waits_for_the_graph_and_for_its_earlier_wor
 }
 
 #[test]
+fn an_older_block_freed_on_a_forked_branch_waits_for_the_first_streams_earlier_work() {
+    let rig = Rig::new(&Config::new());
+    let (origin, first, fork) = (rig.stream(), rig.busy_stream(), rig.stream());
+    let older = rig.get(2 * MIB, origin);
+    rig.cycle(KIB, fork);
+    rig.sim.order(origin, first);
+    rig.sim.read(first, older, 2 * MIB as u64, "before the capture");
+    rig.sim.begin_capture(first, CaptureMode::GLOBAL).unwrap();
+    rig.sim.order(first, fork);
+    rig.put(older, fork);
+    rig.sim.order(fork, first);
+    drop(rig.sim.end_capture(first).unwrap());
+    for stream in [origin, fork] {
+        rig.cycle(KIB, stream);
+    }
+    assert_ne!(rig.cycle(2 * MIB, origin), older);
+    rig.finish();
+}
+
+#[test]
+fn a_release_that_fails_in_a_capture_leaves_the_block_to_the_graph() {
+    let rig = Rig::new(&Config::new());
+    let stream = rig.stream();
+    let older = rig.get(2 * MIB, stream);
+    rig.sim.begin_capture(stream, CaptureMode::GLOBAL).unwrap();
+    rig.sim.fail_nth(Some(Call::AttachToGraph), 0, 999);
+    // SAFETY: the block is ours, and the stream is ordered after its allocation.
+    unsafe { rig.release(older, Some(stream)) };
+    assert_eq!(rig.totals().live_blocks, 1);
+    drop(rig.sim.end_capture(stream).unwrap());
+    rig.put(older, stream);
+    rig.finish();
+}
+
+#[test]
 fn an_output_outlives_its_graph_and_a_graph_outlives_its_output() {
     for frees_first in [false, true] {
         let rig = Rig::new(&Config::new());

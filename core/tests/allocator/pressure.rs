@@ -250,6 +250,19 @@ fn with_the_context_fence_off_dead_streams_strand_little_until_a_synchronize() {
 }
 
 #[test]
+fn a_large_block_with_a_declared_use_is_fenced_even_on_a_warm_lane() {
+    let rig = Rig::new(&limited(1024 * MIB).context_fence(false));
+    let (a, b) = (rig.stream(), rig.stream());
+    rig.warm(KIB, a);
+    let block = rig.get(800 * MIB, a);
+    rig.declare_use(block, b).unwrap();
+    rig.put(block, a);
+    rig.sim.destroy_stream(a);
+    rig.cycle(800 * MIB, b);
+    rig.finish();
+}
+
+#[test]
 fn trim_keeps_what_it_is_asked_to() {
     for config in both_backings(limited(1024 * MIB)) {
         let rig = Rig::new(&config);

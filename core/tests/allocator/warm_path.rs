@@ -104,11 +104,12 @@ fn at_a_fixed_capacity_nothing_is_allocated_after_construction() {
                 let largest = KIB << below(15);
                 match rig.allocate(1 + below(largest), stream) {
                     Ok(block) if is_captured => free(&rig, block, stream),
-                    Ok(block) => live.push(block),
+                    Ok(block) => live.push((block, rig.sim.record(stream))),
                     Err(error) => assert!(matches!(error, Error::OutOfMemory(_)), "{error}"),
                 }
                 if live.len() > 40 && !is_captured {
-                    let block = live.swap_remove(below(live.len()));
+                    let (block, allocation) = live.swap_remove(below(live.len()));
+                    rig.sim.wait(stream, &allocation);
                     rig.declare_use(block, streams[below(streams.len())]).unwrap();
                     free(&rig, block, stream);
                 }
@@ -123,7 +124,8 @@ fn at_a_fixed_capacity_nothing_is_allocated_after_construction() {
             rig.sim.tick();
         }
         assert_eq!(counted, 0, "{config:?}");
-        live.into_iter().for_each(|block| rig.put(block, streams[0]));
+        rig.sim.synchronize();
+        live.into_iter().for_each(|(block, _)| rig.put(block, streams[0]));
         rig.finish();
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::StreamOwner;
 use super::uses::{Access, Site, Uses};
-use crate::transfer::Located;
+use crate::transfer::{Located, enter};
 use crate::{Error, Memory, Pool, Upload};
 
 pub(super) struct Block<S> {
@@ -183,6 +183,7 @@ impl<S> Block<S> {
             return work();
         }
         self.pool.refuse_after_fork()?;
+        let _scope = enter(&self.pool, site.located.context)?;
         self.uses().begin_open(&self.pool, site, access)?;
         let _open = Open(self, site, access);
         work()
@@ -229,23 +230,23 @@ impl<S> Block<S> {
         })
     }
 
-    /// Makes the block's stream wait for all its uses. False if that could not be done.
+    /// Makes the block's stream wait for all its uses, and frees it.
     #[cold]
-    fn gather(&self, mut uses: Uses) -> bool {
+    fn gather_and_free(&self, mut uses: Uses) {
         if !self.pool.may_clean_up() {
             mem::forget(uses);
-            return false;
+            return self.free(false);
         }
+        // One switch serves all the calls below; if it fails, so do they.
+        let _scope = enter(&self.pool, self.home.located.context);
         let gathered = !uses.lost && uses.hold_back(&self.pool, self.here(), Access::Write).is_ok();
         uses.clear(&self.pool);
-        gathered
+        self.free(gathered);
     }
-}
 
-impl<S> Drop for Block<S> {
+    /// Only for the drop. `gathered` says that the block's stream is behind all its uses.
     #[inline]
-    fn drop(&mut self) {
-        let gathered = self.take_uses().is_none_or(|uses| self.gather(uses));
+    fn free(&self, gathered: bool) {
         let is_here = self.home.is_here();
         let release = || {
             // A free on the origin covers another thread's per-thread stream, and the caller's.
@@ -258,6 +259,16 @@ impl<S> Drop for Block<S> {
         if !is_ordered || in_context(&self.pool, self.home, release).is_err() {
             // SAFETY: the block is live, and nothing can use it after this.
             unsafe { self.pool.release_unordered(self.address) };
+        }
+    }
+}
+
+impl<S> Drop for Block<S> {
+    #[inline]
+    fn drop(&mut self) {
+        match self.take_uses() {
+            Some(uses) => self.gather_and_free(uses),
+            None => self.free(true),
         }
     }
 }

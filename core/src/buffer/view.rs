@@ -79,6 +79,7 @@ impl<'a, T: Pod, M: Place, S: StreamOwner> View<'a, T, M, S> {
 
     /// Gives the address to `queue`, which queues work on the stream that reads the range. That
     /// work comes after the buffer's last write, and before its next write and its drop.
+    /// The stream's context may be current while `queue` runs.
     pub fn read_on<R>(
         &self,
         stream: &impl StreamOwner,
@@ -166,6 +167,7 @@ impl<T: Pod, M: Place, S: StreamOwner> ViewMut<'_, T, M, S> {
 
     /// Gives the address to `queue`, which queues work on the stream that writes the range. That
     /// work comes after all the buffer's earlier uses, and before its later ones and its drop.
+    /// The stream's context may be current while `queue` runs.
     pub fn write_on<R>(
         &mut self,
         stream: &impl StreamOwner,

@@ -11,7 +11,7 @@ pub(super) fn driver(allocator: &AnyAllocator) -> &dyn Driver {
 }
 
 /// Makes the context current and relaxes the capture mode, reviving the home after a reset.
-pub(super) fn enter(allocator: &AnyAllocator, context: Context) -> Result<impl Sized, Error> {
+pub(crate) fn enter(allocator: &AnyAllocator, context: Context) -> Result<impl Sized, Error> {
     allocator.gateway().life_of(context)?;
     Ok(allocator.gateway().enter(context)?)
 }

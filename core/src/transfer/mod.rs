@@ -9,7 +9,7 @@ use core::{fmt, mem, ptr};
 use bytemuck::Pod;
 
 use crate::{Error, Memory, Pool, Stream};
-pub(crate) use fence::{Fence, Located};
+pub(crate) use fence::{Fence, Located, enter};
 pub(crate) use staging::Staging;
 
 /// The largest upload into existing memory that is worth a second block to spare the host a wait.

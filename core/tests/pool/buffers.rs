@@ -1,4 +1,4 @@
-use std::thread;
+use std::{mem, thread};
 
 use millpond_core::buffer::{DeviceBuffer, DeviceScalar, DeviceVec, PinnedScalar, PinnedVec};
 use millpond_core::sim::{Call, Outstanding, Simulator};
@@ -219,23 +219,55 @@ fn a_buffer_on_a_per_thread_stream_can_move_between_threads() {
 }
 
 #[test]
-fn each_call_switches_to_the_buffers_device_at_most_once() {
-    let Bench { sim, pool, streams: [stream, ..], .. } = bench();
-    sim.set_current(Some(sim.primary_context(1)));
-    let mut vector = DeviceVec::from_host(&pool, &[1_u8, 2], &Stream::LEGACY).unwrap();
-    let calls: [&dyn Fn(&mut DeviceBuffer); 5] = [
-        &|vector| vector.reserve(30 << 20).unwrap(),
-        &|vector| vector.copy_from_host(&[3, 4]).unwrap(),
-        &|vector| vector.set_stream(&stream).unwrap(),
-        &|vector| vector.shrink_to_fit().unwrap(),
-        &|vector| assert_eq!(vector.to_vec().unwrap(), [3, 4]),
-    ];
-    for (index, call) in calls.iter().enumerate() {
-        let before = sim.calls(Call::PushContext);
-        call(&mut vector);
-        assert!(sim.calls(Call::PushContext) - before <= 1, "call {index}");
-        assert_eq!(sim.current_device(), Some(1));
+fn each_call_switches_device_once_but_for_a_miss_on_a_per_thread_stream() {
+    let mut excess = Vec::new();
+    for policy in ["cache", "async", "direct"] {
+        for kind in 0..3 {
+            let sim = Simulator::new();
+            let pool = pool_on(&sim, &format!("policy={policy}"));
+            let home = [Stream::LEGACY, Stream::PER_THREAD, sim.create_stream(0)][kind];
+            let other = sim.create_stream(0);
+            sim.set_current(Some(sim.primary_context(1)));
+
+            let mut pushes = sim.calls(Call::PushContext);
+            let mut after = |call: &str| {
+                let before = mem::replace(&mut pushes, sim.calls(Call::PushContext));
+                // The allocator switches once to identify a per-thread stream, and again on a miss.
+                let switches_again = home == Stream::PER_THREAD && matches!(call, "new" | "drop");
+                if pushes - before > 1 + u64::from(switches_again) {
+                    excess.push(format!("{call}, {policy}, {home:?}: {}", pushes - before));
+                }
+                assert_eq!(sim.current_device(), Some(1), "{call}");
+            };
+            let plain = DeviceBuffer::new(&pool, BYTES, &home).unwrap();
+            after("new");
+            drop(plain);
+            after("drop");
+            let mut vector = DeviceVec::from_host(&pool, &[1_u8, 2], &home).unwrap();
+            after("from_host");
+            vector.reserve(30 << 20).unwrap();
+            after("reserve");
+            vector.copy_from_host(&[3, 4]).unwrap();
+            after("copy_from_host");
+            let mut copy = vector.try_clone().unwrap();
+            after("try_clone");
+            copy.view_mut().write_on(&other, |at| sim.write(other, at, 2, "writer")).unwrap();
+            after("write_on");
+            copy.copy_from(&vector).unwrap();
+            after("copy_from");
+            copy.view().read_on(&other, |at| sim.read(other, at, 2, "reader")).unwrap();
+            after("read_on");
+            drop(copy);
+            after("drop behind another stream");
+            vector.set_stream(&other).unwrap();
+            after("set_stream");
+            vector.shrink_to_fit().unwrap();
+            after("shrink_to_fit");
+            assert_eq!(vector.to_vec().unwrap(), [3, 4]);
+            after("to_vec");
+            assert_eq!(pool.stats().unwrap().live_blocks, 1);
+            sim.assert_clean();
+        }
     }
-    assert_eq!(pool.stats().unwrap().live_blocks, 1);
-    sim.assert_clean();
+    assert!(excess.is_empty(), "{excess:#?}");
 }

@@ -15,7 +15,7 @@ use super::block::Block;
 use super::uses::{Access, Site};
 use super::{Device, Pinned, Pod, Scalar, StreamOwner, Vector, View, ViewMut};
 use crate::driver::Context;
-use crate::transfer::Located;
+use crate::transfer::{Located, enter};
 use crate::{Error, Memory, Stream};
 use ticket::Ticket;
 
@@ -57,6 +57,7 @@ impl Block<Shared> {
     fn admit(&self, coming: Coming) -> Result<Option<&Ticket>, Error> {
         let Coming { site, access, .. } = coming;
         self.pool.refuse_after_fork()?;
+        let _scope = enter(&self.pool, site.located.context)?;
         let mut uses = self.uses();
         let lasts = site == self.home || site.located.stream.is_default();
         // The host waits for pinned memory, and an event right after the copy ends that soonest.

@@ -43,15 +43,14 @@ fn quiet_stream(context: Context, device: usize) -> Result<Arc<CudaStream>, Erro
 pub(super) struct Ticket(ManuallyDrop<CudaSlice<u8>>);
 
 impl Ticket {
-    /// Orders the use, and finds or makes its ticket.
+    /// Orders the use, and finds or makes its ticket. The caller must have entered the stream's
+    /// context, which undoes cudarc's binding of it to the thread (promise 7).
     pub(super) fn issue<'u>(
         uses: &'u mut Uses,
         pool: &Pool,
         coming: Coming,
     ) -> Result<&'u Self, Error> {
         let Coming { site, access, address, .. } = coming;
-        // cudarc binds the context to the thread; this undoes that (promise 7).
-        let _scope = pool.gateway().enter(site.located.context)?;
         let entry =
             uses.begin(pool, (site, access, address), |key| Self::make(pool, coming, key.capture))?;
         if let (Access::Write, Some(fence)) = (access, &entry.fence) {

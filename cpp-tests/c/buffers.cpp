@@ -216,6 +216,7 @@ TEST_EACH(each_call_switches_device_at_most_once, "cache", "async", "direct") {
       [&] { numbers.set_stream(MILLPOND_STREAM_PER_THREAD); },
       [&] { numbers.declare_use(nullptr); },
       [&] { numbers = {}; },
+      [&] { copy = {}; },
       [&] { numbers = millpond::vector<int>(1000, MILLPOND_STREAM_PER_THREAD, owner); },
       [&] { numbers.clear(), numbers.shrink_to_fit(); },
       [&] { numbers = millpond::vector<int>(1000, nullptr, owner); },

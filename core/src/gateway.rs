@@ -205,6 +205,14 @@ impl<D: Driver> Gateway<D> {
         Ok(scope)
     }
 
+    /// Makes a per-thread stream's context current for a whole call. Asking about the stream
+    /// needs that anyway, and whatever else the call does then needs no second switch.
+    pub(crate) fn stay_with(&self, stream: Stream) -> Option<Scope<'_, D>> {
+        // After a failure, the calls that need the context try again and report it.
+        (stream == Stream::PER_THREAD)
+            .then(|| self.make_current(self.context_of(stream).ok()?).ok())?
+    }
+
     /// For calls that would break another thread's global-mode capture.
     pub(crate) fn relaxed(&self) -> DriverResult<Scope<'_, D>> {
         self.unchanged().relax()

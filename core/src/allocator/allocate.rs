@@ -91,6 +91,7 @@ impl<D: Driver> Allocator<D> {
         alignment: u64,
         stream: Stream,
     ) -> Result<u64, Error> {
+        let _scope = self.gateway.stay_with(stream);
         match self.gateway.identify(stream)? {
             Identity::Stream(key) => self.allocate_as(bytes, alignment, stream, key),
             identity => self.allocate_without_lane(bytes, alignment, stream, identity),

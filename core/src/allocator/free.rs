@@ -66,6 +66,7 @@ impl<D: Driver> Allocator<D> {
                 return self.free_after_everything(address);
             }
             let stream = Stream::from_handle(origin.handle);
+            let _scope = self.gateway.stay_with(stream);
             let identity = self.gateway.identify(stream)?;
             if identity != Identity::Stream(origin.key) {
                 self.hold_for_other_origin(address, stream, identity)?;
@@ -153,6 +154,7 @@ impl<D: Driver> Allocator<D> {
 
     #[inline(never)]
     fn identify_and_free(&self, address: u64, stream: Stream) -> Result<(), Error> {
+        let _scope = self.gateway.stay_with(stream);
         self.free_on(address, stream, self.gateway.identify(stream)?, false)
     }
 

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use millpond_core::sim::Call;
-use millpond_core::{Allocator, Backing, Config, Error, Memory, Stream};
+use millpond_core::{Allocator, Backing, Config, Error, Memory, Policy, Stream};
 
 use crate::rig::{KIB, MIB, Rig, both_backings, limited, simulator};
 
@@ -37,6 +37,22 @@ fn a_hit_never_switches_context() {
         assert_eq!(rig.sim.calls(Call::PushContext), pushes);
     }
     rig.finish();
+}
+
+#[test]
+fn a_free_switches_context_at_most_once() {
+    for policy in [Policy::Cache, Policy::Async, Policy::Direct] {
+        for stream in [None, Some(Stream::LEGACY), Some(Stream::PER_THREAD)] {
+            let rig = Rig::new(&Config::new().policy(policy));
+            let stream = stream.unwrap_or_else(|| rig.stream());
+            rig.sim.set_current(Some(rig.sim.primary_context(1)));
+            let block = rig.get(MIB, stream);
+            let pushes = rig.sim.calls(Call::PushContext);
+            rig.put(block, stream);
+            assert_eq!(rig.sim.calls(Call::PushContext) - pushes, 1, "{policy:?} on {stream:?}");
+            rig.finish();
+        }
+    }
 }
 
 #[test]

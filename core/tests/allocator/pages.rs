@@ -41,8 +41,8 @@ fn a_pattern_that_repeats_stops_mapping() {
         live.into_iter().for_each(|block| rig.put(block, stream));
         rig.totals().mappings
     };
-    let settled = (0..20).map(|_| pass()).last();
-    assert_eq!((0..20).map(|_| pass()).last(), settled);
+    let settled = (0..20).map(|_| pass()).max();
+    assert_eq!((0..20).map(|_| pass()).max(), settled);
     assert_eq!(rig.totals().peak_reserved_bytes, 64 * MIB as u64);
     rig.finish();
 }

@@ -16,7 +16,7 @@ fn peaks_are_exact_for_one_stream_even_when_made_of_hits() {
         stats
     };
     rig.cycle(64 * MIB, stream);
-    let at_peak = (0..20).map(|_| pass()).last().unwrap();
+    let at_peak = (0..20).map(|_| pass()).collect::<Vec<_>>()[19];
     assert_eq!((at_peak.requested_bytes, at_peak.live_blocks), (341_000, 3));
     assert_eq!(at_peak.peak_requested_bytes, 64 * MIB as u64);
     rig.reset_peaks().unwrap();

@@ -91,18 +91,7 @@ impl Simulator {
 
     /// Whether the handle names a stream now.
     pub fn is_stream(&self, stream: Stream) -> bool {
-        self.stream_device(stream).is_some()
-    }
-
-    /// The device of a stream, if it exists.
-    pub fn stream_device(&self, stream: Stream) -> Option<u32> {
-        self.0.with(|state| {
-            let context = match stream.is_default() {
-                true => state.current_context_or(0),
-                false => state.stream(state.streams.find(stream)?).context,
-            };
-            Some(state.contexts[context].device)
-        })
+        stream.is_default() || self.0.with(|state| state.streams.find(stream).is_some())
     }
 
     /// Makes a stream busy: nothing on it runs until it is released, or the host waits for it.

@@ -84,10 +84,6 @@ impl Simulator {
         self.0.step(State::exit_thread);
     }
 
-    pub fn capture_mode(&self) -> CaptureMode {
-        self.0.with(|state| state.thread().mode)
-    }
-
     pub fn set_capture_mode(&self, mode: CaptureMode) {
         self.0.with(|state| state.thread().mode = mode);
     }

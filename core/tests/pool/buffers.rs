@@ -219,7 +219,7 @@ fn a_buffer_on_a_per_thread_stream_can_move_between_threads() {
 }
 
 #[test]
-fn each_call_switches_device_once_but_for_a_miss_on_a_per_thread_stream() {
+fn each_call_switches_to_the_buffers_device_at_most_once() {
     let mut excess = Vec::new();
     for policy in ["cache", "async", "direct"] {
         for kind in 0..3 {
@@ -232,9 +232,7 @@ fn each_call_switches_device_once_but_for_a_miss_on_a_per_thread_stream() {
             let mut pushes = sim.calls(Call::PushContext);
             let mut after = |call: &str| {
                 let before = mem::replace(&mut pushes, sim.calls(Call::PushContext));
-                // The allocator switches once to identify a per-thread stream, and again on a miss.
-                let switches_again = home == Stream::PER_THREAD && matches!(call, "new" | "drop");
-                if pushes - before > 1 + u64::from(switches_again) {
+                if pushes - before > 1 {
                     excess.push(format!("{call}, {policy}, {home:?}: {}", pushes - before));
                 }
                 assert_eq!(sim.current_device(), Some(1), "{call}");

@@ -161,16 +161,6 @@ impl Pool {
         self.0.is_default
     }
 
-    /// The driver itself, for programs that need its events or its memory figures.
-    ///
-    /// # Safety
-    ///
-    /// Each call on it has the preconditions of the CUDA call that it wraps, and must leave the
-    /// allocator's memory alone.
-    pub unsafe fn driver(&self) -> &dyn Driver {
-        &*self.gateway().driver
-    }
-
     /// An opaque pointer that stays valid while any clone exists.
     #[inline]
     pub fn as_raw(&self) -> *const c_void {

@@ -265,10 +265,9 @@ impl Machine {
             .iter()
             .filter(|block| block.bytes > 256 && !self.stale.contains(&(block.address + 256)));
         let interior = inside.cycle().nth(which.into()).map(|block| block.address + 256);
+        let is_stale = what % 4 < 2 && !self.stale.is_empty();
         let address = match what % 4 {
-            0 | 1 if !self.stale.is_empty() => {
-                self.stale.swap_remove(usize::from(which) % self.stale.len())
-            }
+            _ if is_stale => self.stale.swap_remove(usize::from(which) % self.stale.len()),
             2 => interior.unwrap_or(8),
             _ => 0x1000,
         };
@@ -276,7 +275,11 @@ impl Machine {
         log!(self, "free({address:#x}, {queue}), which is not a live block");
         // SAFETY: the allocator promises to refuse, or for a pointer from before a reset to ignore.
         let outcome = self.call(&[queue.handle], |a| unsafe { a.free(address, queue.handle) });
-        assert!(outcome.is_err() || what % 4 < 2, "a bad free was accepted");
+        assert!(outcome.is_err() || is_stale, "a bad free was accepted");
+        if is_stale && outcome.is_err() {
+            // As after any failed free, the pointer is still the caller's.
+            self.stale.push(address);
+        }
         self.check_ledger();
     }
 }

@@ -63,6 +63,10 @@ std::vector<double> sample_rates(const std::vector<step>& steps, std::uint64_t w
       must(cudaSetDevice(0));
       std::uint64_t units = steps[index]();
       threads[index].started = true;
+      // A thread's first calls set things up in the driver, which others' tight loops can starve.
+      for (const auto& other : threads) {
+        while (!stop && !other.started) std::this_thread::sleep_for(1ms);
+      }
       while (!stop.load(std::memory_order_relaxed)) {
         units += steps[index]();
         threads[index].units.store(units, std::memory_order_relaxed);

@@ -28,6 +28,11 @@ mod imp {
             }
         }
 
+        #[inline(always)]
+        pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+            self.0.try_lock()
+        }
+
         #[cold]
         fn lock_contended(&self) -> Guard<'_, T> {
             // Backing off lets the holder keep the cache line; yielding lets a preempted one run.
@@ -72,6 +77,10 @@ mod imp {
 
         pub(crate) fn lock(&self) -> Guard<'_, T> {
             self.0.lock().unwrap_or_else(|poison| poison.into_inner())
+        }
+
+        pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+            self.0.try_lock().ok()
         }
     }
 }

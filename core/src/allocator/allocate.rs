@@ -72,16 +72,33 @@ impl<D: Driver> Allocator<D> {
         self.serve(
             #[inline(always)]
             || {
-                let (bytes, alignment) = (bytes as u64, checked_alignment(alignment)?);
-                if bytes == 0 {
-                    return Ok(0);
+                let bytes = bytes as u64;
+                // Only the commonest case is inline, so that its values stay in registers.
+                if !(1..=MAX_BINNED).contains(&bytes) || checked_alignment(alignment) != Ok(GRANULE)
+                {
+                    return self.allocate_unusual(bytes, alignment, stream);
                 }
-                match self.gateway.quick_key(stream) {
-                    Some(key) => self.allocate_as(bytes, alignment, stream, key),
-                    None => self.identify_and_allocate(bytes, alignment, stream),
+                let Some(key) = self.gateway.quick_key(stream) else {
+                    return self.identify_and_allocate(bytes, GRANULE, stream);
+                };
+                match self.lanes.lock_at_once(key) {
+                    Some(lane) => self.allocate_in(lane, bytes, GRANULE, stream),
+                    None => self.allocate_as(bytes, GRANULE, stream, key),
                 }
             },
         )
+    }
+
+    #[inline(never)]
+    fn allocate_unusual(&self, bytes: u64, alignment: usize, stream: Stream) -> Result<u64, Error> {
+        let alignment = checked_alignment(alignment)?;
+        if bytes == 0 {
+            return Ok(0);
+        }
+        match self.gateway.quick_key(stream) {
+            Some(key) => self.allocate_as(bytes, alignment, stream, key),
+            None => self.identify_and_allocate(bytes, alignment, stream),
+        }
     }
 
     #[inline(never)]
@@ -98,8 +115,7 @@ impl<D: Driver> Allocator<D> {
         }
     }
 
-    /// The warm hit (promise 5).
-    #[inline(always)]
+    #[inline(never)]
     fn allocate_as(
         &self,
         bytes: u64,
@@ -107,20 +123,30 @@ impl<D: Driver> Allocator<D> {
         stream: Stream,
         key: StreamKey,
     ) -> Result<u64, Error> {
-        // Before the lock, whose atomic instruction this can then overlap with.
-        let class = (bytes <= MAX_BINNED).then(|| (class_of(bytes).0, self.carved_size(bytes)));
-        let Some(mut lane) = self.lanes.lock(key) else {
-            return self.allocate_without_lane(bytes, alignment, stream, Identity::Stream(key));
-        };
-        let Some((id, block)) = class.and_then(
-            #[inline(always)]
-            |(class, size)| lane.unbin(&self.blocks, class, size, alignment),
-        ) else {
+        match self.lanes.lock(key) {
+            Some(lane) if bytes <= MAX_BINNED => self.allocate_in(lane, bytes, alignment, stream),
+            Some(lane) => self.allocate_missed(lane, bytes, alignment, stream),
+            None => self.allocate_without_lane(bytes, alignment, stream, Identity::Stream(key)),
+        }
+    }
+
+    /// The warm hit (promise 5), for 1 to `MAX_BINNED` bytes.
+    #[inline(always)]
+    fn allocate_in(
+        &self,
+        mut lane: LaneGuard,
+        bytes: u64,
+        alignment: u64,
+        stream: Stream,
+    ) -> Result<u64, Error> {
+        let (class, size) = (class_of(bytes).0, self.carved_size(bytes));
+        let Some((id, block)) = lane.unbin(&self.blocks, class, size, alignment) else {
             return self.allocate_missed(lane, bytes, alignment, stream);
         };
         let address = block.address.get();
-        let is_high = lane.lend(id, block, bytes, Origin { handle: stream.raw(), key });
-        if is_high | self.is_observed {
+        let origin = Origin { handle: stream.raw(), key: lane.key };
+        let is_high = lane.lend(id, block, bytes, origin);
+        if is_high || self.is_observed {
             self.finish_hit(lane, is_high, address, bytes, stream);
         }
         Ok(address)

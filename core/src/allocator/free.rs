@@ -39,10 +39,13 @@ impl<D: Driver> Allocator<D> {
                 if address == 0 {
                     return Ok(());
                 }
-                if let Some(key) = self.gateway.quick_key(stream) {
-                    return self.free_as(address, stream, key, false);
+                let Some(key) = self.gateway.quick_key(stream) else {
+                    return self.identify_and_free(address, stream);
+                };
+                match self.lanes.lock_at_once(key) {
+                    Some(lane) => self.free_in(lane, address, stream, false),
+                    None => self.free_as(address, stream, key, false),
                 }
-                self.identify_and_free(address, stream)
             },
         )
     }
@@ -172,8 +175,7 @@ impl<D: Driver> Allocator<D> {
         }
     }
 
-    /// The warm free (promise 5).
-    #[inline(always)]
+    #[inline(never)]
     fn free_as(
         &self,
         address: u64,
@@ -181,21 +183,39 @@ impl<D: Driver> Allocator<D> {
         key: StreamKey,
         is_origin: bool,
     ) -> Result<(), Error> {
-        if let Some(mut lane) = self.lanes.lock(key)
-            && let Some((id, block)) = lane.claim(&self.blocks, &self.table, address)
-        {
-            if self.is_observed {
-                return self.place_observed(lane, id, stream, is_origin);
+        match self.lanes.lock(key) {
+            Some(lane) => self.free_in(lane, address, stream, is_origin),
+            None => {
+                let after = freed_after(stream, is_origin);
+                self.free_with_effort(address, stream, Identity::Stream(key), after)
             }
-            self.place(lane, id, block, stream);
-            return Ok(());
         }
-        self.free_with_effort(
-            address,
-            stream,
-            Identity::Stream(key),
-            freed_after(stream, is_origin),
-        )
+    }
+
+    /// The warm free (promise 5).
+    #[inline(always)]
+    fn free_in(
+        &self,
+        mut lane: LaneGuard,
+        address: u64,
+        stream: Stream,
+        is_origin: bool,
+    ) -> Result<(), Error> {
+        let Some((id, block)) = lane.claim(&self.blocks, &self.table, address) else {
+            let identity = Identity::Stream(lane.key);
+            drop(lane);
+            return self.free_with_effort(
+                address,
+                stream,
+                identity,
+                freed_after(stream, is_origin),
+            );
+        };
+        if self.is_observed {
+            return self.place_observed(lane, id, stream, is_origin);
+        }
+        self.place(lane, id, block, stream);
+        Ok(())
     }
 
     #[cold]

@@ -8,7 +8,7 @@ use super::{Block, Blocks, Class, Origin, State, Table};
 use crate::driver::Context;
 use crate::error::Error;
 use crate::gateway::{ContextLife, StreamKey};
-use crate::heap::{Id, with_room};
+use crate::heap::{GRANULE, Id, with_room};
 use crate::sync::{AtomicU64, Guard, Lock, Ordering, Word};
 
 /// A stream may have any of this many lanes. A newcomer that finds them full evicts the stalest.
@@ -97,6 +97,18 @@ impl Lanes {
         LaneGuard { index, slot, lane: slot.lane.lock() }
     }
 
+    /// Locks the stream's lane, if that is the likeliest one and nobody holds it.
+    #[inline(always)]
+    pub(crate) fn lock_at_once(&self, key: StreamKey) -> Option<LaneGuard<'_>> {
+        let hash = key.hash();
+        let index = (hash >> 56) as usize & self.mask;
+        if self.hints.get(index)?.load(Ordering::Relaxed) != hash {
+            return None;
+        }
+        let slot = self.slots.get(index)?;
+        Some(LaneGuard { index, slot, lane: slot.lane.try_lock()? }).filter(|lane| lane.key == key)
+    }
+
     /// Locks the stream's lane, if it has one.
     #[inline(always)]
     pub(crate) fn lock(&self, key: StreamKey) -> Option<LaneGuard<'_>> {
@@ -157,7 +169,7 @@ impl LaneGuard<'_> {
         size: u64,
         alignment: u64,
     ) -> Option<(Id, &'b Block)> {
-        let found = self.bins.take(blocks, class, size, alignment - 1)?;
+        let found = self.bins.take(blocks, class, size, alignment - GRANULE)?;
         self.slot.binned.set(self.slot.binned.get() - size);
         self.hits += 1;
         Some(found)
@@ -182,7 +194,7 @@ impl LaneGuard<'_> {
         self.live += block.size.get() as i64;
         let requested = self.slot.requested.get().wrapping_add(requested);
         self.slot.requested.set(requested);
-        (self.live > self.high_live) | (requested as i64 > self.high_requested)
+        self.live > self.high_live || requested as i64 > self.high_requested
     }
 
     /// Counts a free on this lane, whichever lane the block was lent by.

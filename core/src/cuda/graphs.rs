@@ -43,6 +43,11 @@ unsafe extern "C" fn drop_token(token: *mut c_void) {
 
 impl Api {
     #[inline(always)]
+    pub(super) fn is_uncaptured(&self, stream: u64) -> bool {
+        matches!(fetch!(self, cuStreamIsCapturing(stream, out)), Ok(NOT_CAPTURING))
+    }
+
+    #[inline(always)]
     pub(super) fn capture(&self, stream: u64) -> DriverResult<Capture> {
         match fetch!(self, cuStreamIsCapturing(stream, out)) {
             Ok(NOT_CAPTURING) => Ok(Capture::None),

@@ -29,10 +29,15 @@ const RELEASE_THRESHOLD: c_uint =
 const SMALLEST_PAGE: c_uint =
     sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as c_uint;
 
-/// The handle, unless it cannot be a pointer, as the simulator's cannot: the driver would crash.
+/// The simulator's handles are not, and the driver would crash on them.
+#[inline(always)]
+fn is_pointer(handle: u64) -> bool {
+    handle.is_multiple_of(8)
+}
+
 #[inline(always)]
 fn raw_stream(stream: Stream) -> DriverResult<u64> {
-    if stream.raw().is_multiple_of(8) || stream.is_default() {
+    if is_pointer(stream.raw()) || stream.is_default() {
         Ok(stream.raw())
     } else {
         let call = "using a stream that is not CUDA's (is it the simulator's?)";
@@ -228,6 +233,12 @@ impl Driver for CudaDriver {
     #[inline]
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
         self.api.capture(raw_stream(stream)?)
+    }
+
+    fn uncaptured_stream_id(&self, stream: Stream) -> Option<u64> {
+        let (api, stream) = (self.api, stream.raw());
+        (is_pointer(stream) && api.is_uncaptured(stream))
+            .then(|| fetch!(api, cuStreamGetId(stream, out)).ok())?
     }
 
     fn exchange_capture_mode(

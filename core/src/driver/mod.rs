@@ -94,7 +94,7 @@ pub trait Driver: Send + Sync {
     }
     /// The id of a stream that is not being captured; `None` if it is, or if a call fails, and the
     /// allocator then asks again step by step. It is here only so that a warm call through a
-    /// `dyn Driver` makes one indirect call and not two: leave it as it is.
+    /// `dyn Driver` makes one indirect call and not two: a driver need not replace it.
     #[doc(hidden)]
     #[inline(always)]
     fn uncaptured_stream_id(&self, stream: Stream) -> Option<u64> {

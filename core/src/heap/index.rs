@@ -50,13 +50,22 @@ impl FreeIndex {
         self.heads[bucket % (ROWS * COLUMNS)]
     }
 
+    /// Makes `id` the head of a list, and returns the old one.
     #[inline(always)]
-    pub(super) fn set_head(&mut self, bucket: Bucket, head: Id) {
+    pub(super) fn push(&mut self, bucket: Bucket, id: Id) -> Id {
         let (row, column) = (bucket / COLUMNS % ROWS, bucket % COLUMNS);
-        self.heads[row * COLUMNS + column] = head;
-        let columns = self.columns[row] & !(1 << column) | u32::from(head != NIL) << column;
-        self.columns[row] = columns;
-        self.rows = self.rows & !(1 << row) | u64::from(columns != 0) << row;
+        self.columns[row] |= 1 << column;
+        self.rows |= 1 << row;
+        core::mem::replace(&mut self.heads[bucket % (ROWS * COLUMNS)], id)
+    }
+
+    /// Removes the head of a list, which `next` follows.
+    #[inline(always)]
+    pub(super) fn pop(&mut self, bucket: Bucket, next: Id) {
+        let (row, column) = (bucket / COLUMNS % ROWS, bucket % COLUMNS);
+        self.heads[bucket % (ROWS * COLUMNS)] = next;
+        self.columns[row] ^= u32::from(next == NIL) << column;
+        self.rows ^= u64::from(self.columns[row] == 0) << row;
     }
 
     /// The first list of `kind`, at or after `from`, that is not empty.

@@ -37,7 +37,8 @@ pub(crate) struct Record<T> {
     /// The neighbours by address, `NIL` at the ends of a segment.
     pub(crate) before: Id,
     pub(crate) after: Id,
-    /// The neighbours in a free list. `next` also chains the spare records.
+    /// Its free list, and its neighbours there. `next` also chains the spare records.
+    bucket: u16,
     previous: Id,
     next: Id,
     pub(crate) tag: T,
@@ -150,8 +151,17 @@ impl<T: Default> Heap<T> {
     #[inline]
     pub(crate) fn create(&mut self, address: u64, size: u64, kind: Kind) -> Id {
         let tag = T::default();
-        let record =
-            Record { address, size, kind, before: NIL, after: NIL, previous: NIL, next: NIL, tag };
+        let record = Record {
+            address,
+            size,
+            kind,
+            before: NIL,
+            after: NIL,
+            bucket: 0,
+            previous: NIL,
+            next: NIL,
+            tag,
+        };
         let id = self.spare;
         if id == NIL {
             debug_assert!(self.records.len() < self.records.capacity(), "no record was reserved");
@@ -213,12 +223,11 @@ impl<T: Default> Heap<T> {
     pub(crate) fn file(&mut self, id: Id, pool: u32) {
         let Record { size, kind, .. } = self[id];
         let (index, bucket) = (&mut self.pools[pool as usize], kind.bucket(size));
-        let head = index.head(bucket);
-        index.set_head(bucket, id);
+        let head = index.push(bucket, id);
         index.bytes += size;
         self.free_bytes += size;
-        self[id].previous = NIL;
-        self[id].next = head;
+        let record = &mut self[id];
+        (record.bucket, record.previous, record.next) = (bucket as u16, NIL, head);
         if head != NIL {
             self[head].previous = id;
         }
@@ -226,12 +235,12 @@ impl<T: Default> Heap<T> {
 
     #[inline(always)]
     pub(crate) fn unfile(&mut self, id: Id, pool: u32) {
-        let Record { size, kind, previous, next, .. } = self[id];
+        let Record { size, bucket, previous, next, .. } = self[id];
         let index = &mut self.pools[pool as usize];
         index.bytes -= size;
         self.free_bytes -= size;
         if previous == NIL {
-            index.set_head(kind.bucket(size), next);
+            index.pop(bucket.into(), next);
         } else {
             self[previous].next = next;
         }

@@ -13,7 +13,7 @@ use crate::stats::Stats;
 pub(super) const DRIVER_PAGE: u64 = 2 << 20;
 
 /// Requests up to this size get segments of their own.
-const MAX_SMALL: u64 = 1 << 20;
+pub(super) const MAX_SMALL: u64 = 1 << 20;
 const MAX_SMALL_SEGMENT: u64 = 32 << 20;
 
 /// A block may pin this much of an empty segment, and half its own size, without a second thought.

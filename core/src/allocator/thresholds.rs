@@ -24,6 +24,12 @@ const EXPOSED_BYTES_A_FREE: u64 = 256 << 10;
 /// the lane was last asked to fence, instead of doubling freely.
 const BYTES_A_FREE: u64 = 128 << 10;
 
+/// Once streams have competed for memory, a lane's unfenced ranges in the heap are at most this
+/// fraction of the live peak, or the minimum. They earn it no hits, and they break up the free space
+/// of the others, so that memory would creep upwards for as long as a job runs.
+const RANGES_SHARE: u64 = 32;
+const MIN_RANGES_BYTES: u64 = 16 << 20;
+
 /// A lane that does not reuse its memory gains only fewer events: one to this many frees.
 const FREES_A_BATCH: u64 = 16;
 const MAX_BATCH_BYTES: u64 = 32 << 20;
@@ -36,6 +42,8 @@ const SOLO_STREAK: u32 = if cfg!(any(loom, fuzzing)) { 2 } else { 16 };
 pub(super) struct Seat {
     pub(super) line: Line,
     pub(super) threshold: u64,
+    /// The part of the threshold that may lie in the heap, not in the bins.
+    pub(super) ranges_cap: u64,
     /// Someone else needs this lane to fence at its next call.
     pub(super) is_wanted: bool,
     /// Since the last fence: whether it took back memory that it had freed, and its frees.
@@ -104,7 +112,7 @@ impl Seats {
         self.granted_bytes
     }
 
-    /// The lane's bins must be empty.
+    /// The lane's bins must be within it before the lane is unlocked.
     pub(super) fn set_threshold(&mut self, lane: usize, threshold: u64) {
         let old = core::mem::replace(&mut self.seats[lane].threshold, threshold);
         self.granted_bytes = self.granted_bytes - old + threshold;
@@ -144,6 +152,10 @@ impl Seats {
         };
         let earned = (seat.earlier_frees - seat.frees_when_wanted).saturating_mul(BYTES_A_FREE);
         let wish = if self.is_contested { wish.min(earned.max(old)) } else { wish };
+        seat.ranges_cap = match self.is_contested {
+            true => (peak_live / RANGES_SHARE).max(MIN_RANGES_BYTES),
+            false => u64::MAX,
+        };
         let total_cap = self.total_cap.min(self.exposure_cap.saturating_sub(unfenced));
         self.set_threshold(lane, wish.min(self.lane_cap).min(total_cap.saturating_sub(others)));
     }

@@ -1,13 +1,16 @@
 //! A visit to the heap: moving blocks between it and a lane, with both locks held.
 
 use super::Allocator;
-use super::central::Central;
-use crate::cache::{Block, COOLING, Class, LaneGuard, Origin, State};
+use super::central::{Central, MAX_SMALL};
+use crate::cache::{Block, COOLING, Class, LaneGuard, Origin, State, class_of};
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::heap::{Id, NIL};
 use crate::order::{CLEAN, Line, Role, Seal};
 use crate::sync::Guard;
+
+/// The small blocks that stay in the bins at a fence are at most this fraction of the threshold.
+const KEPT_SHARE: u64 = 4;
 
 pub(super) struct Visit<'a, D: Driver> {
     allocator: &'a Allocator<D>,
@@ -62,8 +65,9 @@ impl<'a, D: Driver> Visit<'a, D> {
     #[inline]
     fn allowance(&self) -> Option<u64> {
         let lane = self.lane.as_ref()?;
-        let unfenced = self.central.order.timeline(self.line).unfenced + lane.slot.binned.get();
-        self.central.seats[lane.index].threshold.checked_sub(unfenced)
+        let seat = &self.central.seats[lane.index];
+        let for_ranges = seat.threshold.checked_sub(lane.slot.binned.get())?.min(seat.ranges_cap);
+        for_ranges.checked_sub(self.central.order.timeline(self.line).unfenced)
     }
 
     #[inline]
@@ -201,6 +205,18 @@ impl<'a, D: Driver> Visit<'a, D> {
         self.flush(COOLING, false);
     }
 
+    /// Empties the bins, but for a few small blocks. Where large blocks cause frequent fences,
+    /// those would otherwise never stay long enough to be hit.
+    fn flush_for_fence(&mut self, index: usize) {
+        self.flush(class_of(MAX_SMALL).0 + 1, false);
+        let seat = &self.central.seats[index];
+        let may_keep = !seat.is_wanted && self.central.is_roomy() && !self.allocator.is_pinned();
+        let binned = self.allocator.lanes.slot(index).binned.get();
+        if binned > if may_keep { seat.threshold / KEPT_SHARE } else { 0 } {
+            self.flush_all();
+        }
+    }
+
     /// Begins a fence on the lane's stream, if it has entries in the heap that need one.
     pub(super) fn seal(&mut self) -> Option<Seal> {
         if self.lane.is_none() || !self.central.order.needs_fence(self.line) {
@@ -213,22 +229,29 @@ impl<'a, D: Driver> Visit<'a, D> {
     }
 
     /// Begins a fence if the lane is over its threshold or has been asked for one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn seal_if_due(&mut self) -> Option<Seal> {
-        let lane = self.lane.as_ref()?;
-        let (index, is_at_home) = (lane.index, self.allocator.is_at_home(lane));
-        let seat = &self.central.seats[index];
+        let seat = &self.central.seats[self.lane.as_ref()?.index];
         let has_holds_to_fence = seat.threshold == 0 && self.central.order.needs_fence(self.line);
         if !seat.is_wanted && !has_holds_to_fence && self.allowance().is_some() {
             return None;
         }
-        self.flush_all();
+        self.seal_and_adapt()
+    }
+
+    #[inline(never)]
+    fn seal_and_adapt(&mut self) -> Option<Seal> {
+        let lane = self.lane.as_ref()?;
+        let (index, is_at_home) = (lane.index, self.allocator.is_at_home(lane));
+        self.flush_for_fence(index);
         let order = &self.central.order;
         let bytes = order.timeline(self.line).unfenced;
         let others = order.unfenced_bytes() - bytes;
         if is_at_home {
             let peak_live = self.central.stats.peak_live_bytes;
             self.central.seats.adapt(index, bytes, others, peak_live);
+            // A cap may have lowered the threshold.
+            self.flush_for_fence(index);
         } else {
             // No context-wide fence of ours covers another context's streams cheaply, and no
             // hit there would notice a reset here: such a lane fences every free.

@@ -90,6 +90,26 @@ fn sizes_that_creep_upwards_stay_within_a_factor_of_the_live_peak() {
 }
 
 #[test]
+fn streams_that_churn_large_blocks_do_not_come_to_hoard_them() {
+    let rig = Rig::new(&Config::new());
+    let streams = [(); 4].map(|()| rig.stream());
+    let mut state = 1_usize;
+    let mut below = |bound: usize| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 33) % bound
+    };
+    // Each stream in turn needs nearly all the memory, and then none of it.
+    for stream in streams.into_iter().cycle().take(2_000) {
+        let blocks = [(); 8].map(|()| rig.get(5 * MIB + below(20 * MIB), stream));
+        blocks.into_iter().for_each(|block| rig.put(block, stream));
+        rig.cycle(5 * MIB + below(MIB), stream);
+    }
+    let stats = rig.totals();
+    assert!(stats.peak_reserved_bytes <= 3 * stats.peak_live_bytes, "{stats:?}");
+    rig.finish();
+}
+
+#[test]
 fn a_large_request_just_over_a_power_of_two_wastes_at_most_a_page() {
     for memory in [Memory::Device, Memory::Pinned] {
         for bytes in (21..33).map(|power| (1 << power) + 1) {

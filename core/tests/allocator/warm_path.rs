@@ -79,6 +79,22 @@ fn a_warm_hit_allocates_nothing_and_only_asks_about_the_stream() {
 }
 
 #[test]
+fn small_blocks_still_hit_between_large_ones_that_each_need_a_fence() {
+    let rig = Rig::new(&Config::new());
+    let stream = rig.stream();
+    let rounds = |count| {
+        for _ in 0..count {
+            rig.cycle(40 * KIB, stream);
+            rig.cycle(300 * MIB, stream);
+        }
+        rig.totals()
+    };
+    let (before, after) = (rounds(20), rounds(100));
+    assert_eq!((after.hits - before.hits, after.fences - before.fences), (100, 100));
+    rig.finish();
+}
+
+#[test]
 fn at_a_fixed_capacity_nothing_is_allocated_after_construction() {
     let config = limited(96 * MIB).capacity(256);
     for config in both_backings(config.clone()).into_iter().chain([config.memory(Memory::Pinned)]) {

@@ -1,14 +1,17 @@
 #!/usr/bin/env python3
 """Turns the benchmark's CSV into Markdown tables, and a chart of Millpond against the best peer."""
 
+from __future__ import annotations
+
 import argparse
 import csv
 import math
 import sys
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from html import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 BEST_PEER = "best peer"
 
@@ -47,14 +50,19 @@ class Figure(NamedTuple):
     highest: float
 
     @property
-    def speed(self):
+    def speed(self) -> float:
         return self.median if self.unit.endswith("/s") else 1 / self.median
 
 
-def read(path):
-    """Gives the notes on the machine, and {row: {allocator: Figure, or None if it failed}}."""
+# One row's figures by allocator, with None for one that failed; and all rows by name.
+Figures = dict[str, Optional[Figure]]
+Results = dict[str, Figures]
+
+
+def read(path: str) -> tuple[list[str], Results]:
+    """Gives the notes on the machine, and the results."""
     lines = Path(path).read_text().splitlines()
-    results = {}
+    results: Results = {}
     for line in csv.DictReader(line for line in lines if not line.startswith("#")):
         figure = None
         if line["unit"] != "failed":
@@ -63,25 +71,34 @@ def read(path):
     return [line[1:].strip() for line in lines if line.startswith("#")], results
 
 
-def matching(results, patterns):
+def matching(results: Results, patterns: list[str]) -> Results:
     return {row: results[row] for row in results if any(fnmatch(row, p) for p in patterns)}
 
 
-def own(figures):
+def own(figures: Figures) -> Figure | None:
     return figures.get("millpond") or figures.get("millpond-pinned")
 
 
-def best_peer(figures):
-    """The fastest other allocator, in a row that measures speed."""
-    peers = [name for name in figures if name != "floor" and not name.startswith("millpond")]
-    return max(filter(figures.get, peers), key=lambda name: figures[name].speed, default=None)
+def best_peer(figures: Figures) -> str:
+    """The fastest other allocator in a row that measures speed, or "" if there is none."""
+    speeds = {
+        name: figure.speed
+        for name, figure in figures.items()
+        if figure and name != "floor" and not name.startswith("millpond")
+    }
+    return max(speeds, key=lambda name: speeds[name], default="")
 
 
-def number(value):
+def speed_over(rival: str, figures: Figures) -> float | None:
+    ours, theirs = own(figures), figures.get(rival)
+    return ours.speed / theirs.speed if ours and theirs else None
+
+
+def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def cell(figure):
+def cell(figure: Figure | None) -> str:
     if figure is None:
         return "failed"
     if figure.unit == "finished":
@@ -93,15 +110,17 @@ def cell(figure):
     return f"{number(figure.median)} ({number(figure.lowest)}-{number(figure.highest)})"
 
 
-def print_table(title, heading, rows):
+def print_table(title: str, heading: list[str], rows: list[list[str]]) -> None:
     if rows:
         print(f"\n### {title}\n")
         for row in [heading, ["---"] * len(heading), *rows]:
             print("| " + " | ".join(row) + " |")
 
 
-def goal_rows(results):
-    def judged(row, measure, ratio, goal, at_most=False):
+def goal_rows(results: Results) -> Iterator[list[str]]:
+    def judged(
+        row: str, measure: str, ratio: float, goal: float, at_most: bool = False
+    ) -> list[str]:
         met = ratio <= goal if at_most else ratio >= goal
         bound = f"at {'most' if at_most else 'least'} {goal:g}"
         return [row, measure, f"{ratio:.2f}", bound, "met" if met else "**missed**"]
@@ -109,8 +128,7 @@ def goal_rows(results):
     for pattern, rival, goal in GOALS:
         for row, figures in matching(results, [pattern]).items():
             name = best_peer(figures) if rival == BEST_PEER else rival
-            if own(figures) and figures.get(name):
-                ratio = own(figures).speed / figures[name].speed
+            if ratio := speed_over(name, figures):
                 yield judged(row, f"speed over {name}'s", ratio, goal)
     for row, easier, goal in SCALING_GOALS:
         hard, easy = own(results.get(row, {})), own(results.get(easier, {}))
@@ -126,7 +144,7 @@ def goal_rows(results):
             yield judged(row, measure, mapped.median / pool.median, 1, True)
 
 
-def print_tables(results):
+def print_tables(results: Results) -> None:
     print_table("Goals", ["Row", "Measure", "Ratio", "Goal", ""], list(goal_rows(results)))
     for title, patterns in TABLES.items():
         chosen = matching(results, patterns)
@@ -138,35 +156,37 @@ def print_tables(results):
         print_table(title, ["Row", "Unit", *names], rows)
 
 
-def chart(notes, results):
+def chart(notes: list[str], results: Results) -> str:
     """One bar a row: Millpond's speed over the best peer's, on a logarithmic axis."""
     bars = []
     for row, figures in matching(results, [goal[0] for goal in GOALS + SCALING_GOALS]).items():
         peer = best_peer(figures)
-        if peer and own(figures):
-            bars.append((row, own(figures).speed / figures[peer].speed, peer))
+        if ratio := speed_over(peer, figures):
+            bars.append((row, ratio, peer))
     powers = [math.log2(ratio) for _, ratio, _ in bars]
     first, last = math.floor(min([0, *powers])), math.ceil(max([1, *powers]))
     top, pitch = 64, 22
     bottom = top + pitch * len(bars)
 
-    def x_of(power):
+    def x_of(power: float) -> float:
         return round(190 + 430 * (power - first) / (last - first), 1)
 
-    def text(x, y, words, style=""):
+    def text(x: float, y: float, words: str, style: str = "") -> str:
         return f'<text x="{x}" y="{y}" {style}>{escape(words)}</text>'
 
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 {bottom + 36}" width="800"'
-        ' font-family="sans-serif" font-size="13" fill="#222">',
+        (
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 {bottom + 36}" width="800"'
+            ' font-family="sans-serif" font-size="13" fill="#222">'
+        ),
         '<rect width="100%" height="100%" fill="#fff"/>',
         text(16, 26, "Millpond's speed, in multiples of the best peer's", 'font-size="16"'),
         text(16, 46, "; ".join(notes), 'fill="#666"'),
     ]
-    for power in range(first, last + 1):
-        colour = "#222" if power == 0 else "#e2e2e2"
-        parts.append(f'<path d="M{x_of(power)} {top}V{bottom}" stroke="{colour}"/>')
-        parts.append(text(x_of(power), bottom + 18, f"{2**power:g}", 'text-anchor="middle"'))
+    for tick in range(first, last + 1):
+        colour = "#222" if tick == 0 else "#e2e2e2"
+        parts.append(f'<path d="M{x_of(tick)} {top}V{bottom}" stroke="{colour}"/>')
+        parts.append(text(x_of(tick), bottom + 18, f"{2**tick:g}", 'text-anchor="middle"'))
     for index, ((row, ratio, peer), power) in enumerate(zip(bars, powers)):
         y = top + pitch * index + pitch // 2
         colour = "#2a7090" if ratio >= 1 else "#c0562f"
@@ -178,7 +198,7 @@ def chart(notes, results):
     return "\n".join([*parts, "</svg>\n"])
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", help="the CSV that the benchmark printed")
     parser.add_argument("--chart", metavar="SVG", help="where to write the chart")

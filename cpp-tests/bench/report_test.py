@@ -15,7 +15,7 @@ def report(lines):
         results, chart = Path(folder, "results.csv"), Path(folder, "chart.svg")
         results.write_text(HEADING + "\n".join(lines))
         command = [sys.executable, Path(__file__).with_name("report.py"), results, "--chart", chart]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
         labels = [node.text for node in ElementTree.parse(chart).iter()] if chart.exists() else []
     return done, labels
 

@@ -126,8 +126,12 @@ std::vector<figure> warm_time(const trace& log, const factory& make) {
 std::vector<figure> memory_held(const trace& log, const factory& make) {
   const double before = double(free_on_card());
   const auto allocator = make({false, 0});
-  replay(log, *allocator);
-  return {{"x live peak", {(before - double(free_on_card())) / double(log.peak_live_bytes)}}};
+  const auto held_after = [&](int passes, const char* suffix) {
+    while (passes-- > 0) replay(log, *allocator);
+    const double held = before - double(free_on_card());
+    return figure{"x live peak", {held / double(log.peak_live_bytes)}, suffix};
+  };
+  return {held_after(1, ""), held_after(9, "/10-passes")};
 }
 
 std::vector<figure> finishes_within(double factor, const trace& log, const factory& make) {

@@ -1,5 +1,8 @@
 //! Locks and atomics: the one file that names spin, or loom under `cfg(loom)`.
 
+// For a field that is guarded like a `Word`.
+pub(crate) use core::sync::atomic::AtomicU8;
+
 pub(crate) use imp::*;
 // Only ever initialised under the heap's lock, so loom need not see it.
 pub(crate) use spin::Once;

@@ -4,7 +4,7 @@ use super::Allocator;
 use super::admission::{Caller, Named};
 use super::central::Central;
 use super::visit::Visit;
-use crate::cache::{Block, COOLING, LaneGuard, State, class_of};
+use crate::cache::{Block, LaneGuard, State};
 use crate::driver::{BlockEvent, Driver, FreedAfter, Stream};
 use crate::error::Error;
 use crate::gateway::{Identity, StreamKey};
@@ -235,11 +235,10 @@ impl<D: Driver> Allocator<D> {
     /// Puts a claimed block that has no holds in the lane's bins, or else in the heap.
     #[inline(always)]
     fn place(&self, mut lane: LaneGuard, id: Id, block: &Block, stream: Stream) {
-        let size = block.size.get();
-        if lane.has_room_for(size) {
+        if lane.has_room_for(block.size.get()) {
             lane.count_free(block);
             lane.cached_frees += 1;
-            lane.bin(if self.is_pinned() { COOLING } else { class_of(size).0 }, id, block);
+            lane.bin(block.class(), id, block);
         } else {
             self.spill(lane, id, block, stream);
         }

@@ -2,7 +2,7 @@
 
 use super::Allocator;
 use super::central::{Central, MAX_SMALL};
-use crate::cache::{Block, COOLING, Class, LaneGuard, Origin, State, class_of};
+use crate::cache::{Block, COOLING, Class, LaneGuard, MAX_BINNED, Origin, State, class_of};
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::heap::{Id, NIL};
@@ -86,9 +86,12 @@ impl<'a, D: Driver> Visit<'a, D> {
         let (blocks, order) = (&self.allocator.blocks, &mut self.central.order);
         let line = order.heap[range].tag.line;
         let id = order.cut(range, start, size, Role::Taken);
+        let class =
+            if self.allocator.is_pinned() { COOLING } else { class_of(size.min(MAX_BINNED)).0 };
         let entered = blocks.prepare(id).and_then(|block| {
             block.address.set(start);
             block.size.set(size);
+            block.set_class(class);
             self.allocator.table.insert(blocks, start, id).map(|()| (id, block))
         });
         if entered.is_err() {

@@ -2,10 +2,11 @@
 
 use alloc::boxed::Box;
 
+use super::Class;
 use crate::error::Error;
 use crate::gateway::StreamKey;
 use crate::heap::{Id, with_room};
-use crate::sync::{AtomicU32, Once, Ordering, Word};
+use crate::sync::{AtomicU8, AtomicU32, Once, Ordering, Word};
 
 /// Whether a block is live, and if so which lane's lock guards it.
 ///
@@ -65,6 +66,8 @@ impl Origin {
 #[repr(align(64))]
 pub(crate) struct Block {
     state: AtomicU32,
+    /// Guarded like a [`Word`]. A free would wait several cycles to derive it from the size.
+    class: AtomicU8,
     pub(crate) address: Word,
     pub(crate) size: Word,
     pub(crate) requested: Word,
@@ -76,6 +79,7 @@ impl Block {
     fn new() -> Self {
         Self {
             state: AtomicU32::new(State::IDLE.0),
+            class: AtomicU8::new(0),
             address: Word::default(),
             size: Word::default(),
             requested: Word::default(),
@@ -92,6 +96,17 @@ impl Block {
     #[inline(always)]
     pub(crate) fn set_state(&self, state: State) {
         self.state.store(state.0, Ordering::Release);
+    }
+
+    /// The bin that a free puts it in.
+    #[inline(always)]
+    pub(crate) fn class(&self) -> Class {
+        self.class.load(Ordering::Relaxed).into()
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_class(&self, class: Class) {
+        self.class.store(class as u8, Ordering::Relaxed);
     }
 
     pub(crate) fn origin(&self) -> Origin {

@@ -222,6 +222,16 @@ TEST(driver_breaks_a_capture_at_the_calls_that_the_allocator_avoids) {
                           [&](auto) { DRIVER(cuMemAlloc)(&block, mib); }));
 }
 
+TEST(driver_does_not_name_the_context_of_a_stream_whose_capture_has_failed) {
+  require();
+  CHECK(!capture_survives(cudaStreamCaptureModeRelaxed, [](cudaStream_t own) {
+    unsigned long long id;
+    CUcontext owner;
+    DRIVER(cuStreamGetId)(own, &id);
+    CHECK_EQ(DRIVER(cuStreamGetCtx)(own, &owner), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  }));
+}
+
 TEST(driver_releases_a_user_object_after_the_graph_its_executable_and_the_last_launch) {
   require();
   const stream a;

@@ -188,7 +188,7 @@ impl<D: Driver> Allocator<D> {
     }
 
     /// For a free on the origin's handle, when that handle now means something else: another
-    /// thread's stream, or the same stream in or out of a capture.
+    /// thread's or context's stream, or the same stream in or out of a capture.
     pub(super) fn hold_for_other_origin(
         &self,
         address: u64,
@@ -199,6 +199,15 @@ impl<D: Driver> Allocator<D> {
         let is_covered = match identity {
             Identity::Stream(key) | Identity::Capturing(key) if key.thread() != origin.thread() => {
                 false
+            }
+            // Pinned memory's default streams are the current context's, and a capture's key does
+            // not say which that was.
+            Identity::Stream(key) | Identity::Capturing(key)
+                if stream == Stream::PER_THREAD
+                    && self.is_pinned()
+                    && origin.capture().is_some() =>
+            {
+                key.capture() == origin.capture()
             }
             Identity::Stream(key) => {
                 origin.capture().is_some()

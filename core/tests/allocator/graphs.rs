@@ -104,6 +104,55 @@ fn a_failed_capture_loses_nothing() {
 }
 
 #[test]
+fn a_free_in_a_failed_capture_covers_another_context_that_is_current_or_known() {
+    for is_current in [false, true] {
+        let rig = Rig::new(&limited(2 * MIB));
+        let (own, foreign) = (rig.stream(), rig.sim.create_stream(1));
+        if is_current {
+            rig.sim.set_current(Some(rig.sim.primary_context(1)));
+        } else {
+            rig.put(rig.get(KIB, own), foreign);
+        }
+        let block = rig.get(2 * MIB, own);
+        rig.sim.hold(foreign);
+        rig.sim.launch(foreign);
+        rig.sim.begin_capture(foreign, CaptureMode::RELAXED).unwrap();
+        rig.sim.synchronize_stream(foreign);
+        rig.put(block, foreign);
+        assert!(rig.sim.end_capture(foreign).is_err());
+        // The checker objects unless this is ordered after the other context's work.
+        assert_eq!(rig.cycle(2 * MIB, own), block);
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_pinned_block_from_a_per_thread_capture_waits_for_that_contexts_stream() {
+    for is_freed_in_a_capture in [false, true] {
+        let rig = Rig::new(&Config::new().memory(Memory::Pinned));
+        let (stream, sim) = (Stream::PER_THREAD, &rig.sim);
+        sim.set_current(Some(sim.primary_context(0)));
+        sim.begin_capture(stream, CaptureMode::RELAXED).unwrap();
+        let block = rig.get(2 * MIB, stream);
+        drop(sim.end_capture(stream).unwrap());
+        sim.hold(stream);
+        sim.read(stream, block, 2 * MIB as u64, "copy");
+
+        sim.set_current(Some(sim.primary_context(1)));
+        if is_freed_in_a_capture {
+            sim.begin_capture(stream, CaptureMode::RELAXED).unwrap();
+            rig.put_on_origin(block);
+            drop(sim.end_capture(stream).unwrap());
+            rig.put_sync(rig.allocate_sync(KIB, 0).unwrap());
+        } else {
+            rig.put_on_origin(block);
+        }
+        assert_ne!(rig.cycle(2 * MIB, stream), block);
+        rig.finish();
+    }
+}
+
+#[test]
 fn an_older_block_freed_in_a_capture_waits_for_the_graph_and_for_its_earlier_work() {
     let rig = Rig::new(&Config::new().context_fence(false));
     let (stream, other) = (rig.busy_stream(), rig.stream());

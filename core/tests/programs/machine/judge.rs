@@ -49,7 +49,14 @@ impl Machine {
     ) -> T {
         let (waits, given) = (self.sim.host_waits(), queue.map(|queue| queue.handle));
         let stream_waits = self.sim.calls(Call::WaitEvent);
+        // A failed capture hides its stream's context, so the caller must have that current.
+        let current = self.sim.current();
+        let hidden = queue.filter(|&queue| {
+            self.is_captured(queue) && self.is_off_limits(queue) && queue.context != self.home
+        });
+        hidden.inspect(|queue| self.sim.set_current(Some(queue.context)));
         let result = self.call(given.as_slice(), call);
+        hidden.inspect(|_| self.sim.set_current(current));
         let setup = &self.setup;
         if !self.disturbed && setup.policy == Policy::Cache && setup.keep.is_none() {
             let is_short = self.may_wait || setup.card < AMPLE || setup.capacity.is_some();

@@ -96,8 +96,14 @@ impl<D: Driver> Allocator<D> {
         let (pages, order) = visit.central.pages_and_order();
         let page_bytes = pages.page_bytes;
         let plan = pages.plan(order, line, kind, request.span())?;
-        if plan.is_none() && request.is_pressed && self.config.capacity.is_some() {
-            return Err(Error::Capacity("pages"));
+        if plan.is_none() && request.is_pressed {
+            // Addresses are short. Idle pages' old mappings can be what blocks every window.
+            drop(visit);
+            self.release_pages(u64::MAX)?;
+            return self
+                .config
+                .capacity
+                .map_or(Ok(Growth::Short), |_| Err(Error::Capacity("pages")));
         }
         let Some(plan) = plan.filter(|plan| plan.new_pages * page_bytes <= headroom) else {
             return Ok(Growth::Short);

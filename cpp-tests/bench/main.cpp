@@ -18,6 +18,10 @@ constexpr const char* usage =
     "usage: benchmark [--rows PATTERNS] [--allocators PATTERNS] [TRACE...]\n"
     "PATTERNS are names or shell patterns, joined by commas: --rows 'hit-1,churn-*'";
 
+/// An allocator that has had this long in a row gets no further turn.
+constexpr double enough_seconds = 1;
+constexpr int most_turns = 5;
+
 struct request {
   std::string rows = "*";
   std::string allocators = "*";
@@ -59,21 +63,53 @@ void print_heading() {
   std::puts("row,allocator,unit,median,lowest,highest");
 }
 
+/// What one allocator has given in a row so far.
+struct tally {
+  std::string allocator;
+  std::vector<bench::figure> figures = {};
+  double seconds = 0;
+  bool failed = false;
+};
+
 /// A failure, such as a peer that runs out of memory, is a result too: the run goes on.
-void measure(const bench::row& row, const std::string& allocator) {
+void take_turn(const bench::row& row, tally& so_far) {
+  const auto start = bench::clock::now();
   try {
-    const auto make = [&](const auto& tuned) { return bench::make_contender(allocator, tuned); };
-    for (auto& [unit, samples, suffix] : row.run(make)) {
-      std::sort(samples.begin(), samples.end());
-      std::printf("%s%s,%s,%s,%.6g,%.6g,%.6g\n", row.name.c_str(), suffix.c_str(),
-                  allocator.c_str(), unit, samples[samples.size() / 2], samples.front(),
-                  samples.back());
+    auto figures =
+        row.run([&](const auto& tuned) { return bench::make_contender(so_far.allocator, tuned); });
+    for (std::size_t i = 0; i < so_far.figures.size(); ++i) {
+      const auto& earlier = so_far.figures[i].samples;
+      figures[i].samples.insert(figures[i].samples.end(), earlier.begin(), earlier.end());
     }
+    so_far.figures = std::move(figures);
   } catch (const std::exception& error) {
-    std::printf("%s,%s,failed,,,\n", row.name.c_str(), allocator.c_str());
-    std::fprintf(stderr, "%s with %s: %s\n", row.name.c_str(), allocator.c_str(), error.what());
+    so_far.failed = true;
+    std::fprintf(stderr, "%s with %s: %s\n", row.name.c_str(), so_far.allocator.c_str(),
+                 error.what());
   }
   cudaGetLastError();
+  so_far.seconds += bench::nanoseconds_since(start) / 1e9;
+}
+
+/// A host's speed can change by half within seconds, so the allocators take turns.
+void measure(const bench::row& row, std::vector<tally> tallies) {
+  for (int turn = 0; turn < (row.is_timed ? most_turns : 1); ++turn) {
+    for (auto& each : tallies) {
+      if (!each.failed && each.seconds < enough_seconds) take_turn(row, each);
+    }
+  }
+  for (auto& each : tallies) {
+    if (each.failed) {
+      std::printf("%s,%s,failed,,,\n", row.name.c_str(), each.allocator.c_str());
+      continue;
+    }
+    for (auto& [unit, samples, suffix] : each.figures) {
+      std::sort(samples.begin(), samples.end());
+      std::printf("%s%s,%s,%s,%.6g,%.6g,%.6g\n", row.name.c_str(), suffix.c_str(),
+                  each.allocator.c_str(), unit, samples[samples.size() / 2], samples.front(),
+                  samples.back());
+    }
+  }
 }
 
 /// The row of the Rust buffer is a Rust program, which lies beside this one and prints its own
@@ -111,11 +147,12 @@ void run(const request& asked) {
   for (const auto& row : rows) {
     if (!matches(asked.rows, row.name)) continue;
     const auto start = bench::clock::now();
+    std::vector<tally> tallies;
     for (const auto& allocator : row.allocators) {
-      if (!matches(asked.allocators, allocator)) continue;
-      measure(row, allocator);
-      any = true;
+      if (matches(asked.allocators, allocator)) tallies.push_back({allocator});
     }
+    any |= !tallies.empty();
+    measure(row, std::move(tallies));
     std::fprintf(stderr, "%s took %.1f s\n", row.name.c_str(),
                  bench::nanoseconds_since(start) / 1e9);
   }

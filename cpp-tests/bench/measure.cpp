@@ -14,6 +14,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr std::size_t rates_per_turn = 3;
+
 /// The CPUs that the process may use, with the second threads of each core last.
 std::vector<int> usable_cpus() {
   cpu_set_t allowed;
@@ -95,7 +97,7 @@ std::vector<double> sample_rates(const std::vector<step>& steps, std::uint64_t w
   sleep_until([&] { return total() >= warm_units || clock::now() - began > 500ms; });
 
   std::vector<double> rates;
-  while (rates.size() < samples_per_figure) {
+  while (rates.size() < rates_per_turn) {
     const auto start = clock::now();
     const std::uint64_t before = total();
     std::this_thread::sleep_for(25ms);

@@ -36,7 +36,11 @@ struct row {
   std::string name;
   std::vector<std::string> allocators;
   std::function<std::vector<figure>(const factory&)> run;
+  /// A row that is not timed gives the same figures each time, and is run once.
+  bool is_timed = true;
 };
+
+constexpr bool untimed = false;
 
 std::vector<row> synthetic_rows();
 std::vector<row> trace_rows(const std::string& path);

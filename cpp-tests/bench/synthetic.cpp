@@ -292,7 +292,7 @@ std::vector<row> synthetic_rows() {
       {"pinned-8", pinned, pinned_copy(8)},
       {"latency/hit", caches, hit_latency},
       {"latency/churn", caches, churn_latency},
-      {"host-bytes", with_peers({"millpond"}), host_bytes},
+      {"host-bytes", with_peers({"millpond"}), host_bytes, untimed},
   };
 }
 

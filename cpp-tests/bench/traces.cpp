@@ -156,7 +156,8 @@ std::vector<row> trace_rows(const std::string& path) {
   const auto limited = [=](const char* factor) {
     return row{std::string("limit-") + factor + "/" + name,
                {"millpond", "millpond-expandable", "cudaMallocAsync", "rmm-pool"},
-               [=](const factory& make) { return finishes_within(std::stod(factor), *log, make); }};
+               [=](const factory& make) { return finishes_within(std::stod(factor), *log, make); },
+               untimed};
   };
   return {
       {"replay/" + name,
@@ -165,7 +166,8 @@ std::vector<row> trace_rows(const std::string& path) {
        [=](const factory& make) { return warm_time(*log, make); }},
       {"memory/" + name,
        {"millpond", "millpond-expandable", "cudaMallocAsync", "cub", "rmm-pool"},
-       [=](const factory& make) { return memory_held(*log, make); }},
+       [=](const factory& make) { return memory_held(*log, make); },
+       untimed},
       limited("1.03"),
       limited("1.25"),
   };

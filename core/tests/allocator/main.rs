@@ -3,6 +3,7 @@
 #![cfg(not(loom))]
 
 mod bad_input;
+mod counting;
 mod devices;
 mod graphs;
 mod ordering;

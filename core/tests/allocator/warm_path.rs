@@ -1,40 +1,11 @@
 //! Promise 5 and the fixed capacity, shown by counting host allocations and driver calls.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use millpond_core::driver::CaptureMode;
-use millpond_core::sim::{Call, Simulator, is_inside_simulator};
+use millpond_core::sim::{Call, Simulator};
 use millpond_core::{Config, Error, Memory, Stream};
 
+use crate::counting::host_allocations;
 use crate::rig::{KIB, MIB, Rig, both_backings, limited};
-
-thread_local!(static HOST_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HOST_ALLOCATIONS.set(HOST_ALLOCATIONS.get() + u64::from(!is_inside_simulator()));
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static GLOBAL: Counting = Counting;
-
-fn host_allocations(work: impl FnOnce()) -> u64 {
-    let before = HOST_ALLOCATIONS.get();
-    work();
-    HOST_ALLOCATIONS.get() - before
-}
 
 fn free(rig: &Rig, block: u64, stream: Stream) {
     // SAFETY: no work uses the block.

@@ -2,6 +2,8 @@
 
 #[path = "../pool/child.rs"]
 mod child;
+#[path = "../allocator/counting.rs"]
+mod counting;
 mod fake;
 mod loading;
 mod shim;

@@ -1,35 +1,13 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
 use millpond_core::buffer::{DeviceBuffer, DeviceScalar, DeviceVec, PinnedVec};
-use millpond_core::sim::{Call, Simulator, is_inside_simulator};
+use millpond_core::sim::{Call, Simulator};
 use millpond_core::{Error, Pool};
 
 use crate::child::in_child;
+use crate::counting::host_allocations;
 use crate::fake::{Flaws, KERNEL_BYTES, from_cuda, load};
-
-thread_local!(static HOST_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HOST_ALLOCATIONS.set(HOST_ALLOCATIONS.get() + u64::from(!is_inside_simulator()));
-        // SAFETY: the caller's conditions are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's conditions are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 struct Bench {
     sim: &'static Simulator,
@@ -180,10 +158,13 @@ fn a_buffer_on_one_stream_costs_no_event_and_no_host_allocation() {
             [Call::CreateEvent, Call::RecordEvent, Call::WaitEvent]
                 .map(|call| bench.sim.calls(call))
         };
-        let (events_before, allocations) = (events(), HOST_ALLOCATIONS.get());
-        (0..100)
-            .for_each(|_| drop(DeviceBuffer::new(bench.pool, 2 * KERNEL_BYTES, &stream).unwrap()));
-        assert_eq!(HOST_ALLOCATIONS.get(), allocations);
+        let events_before = events();
+        let allocations = host_allocations(|| {
+            (0..100).for_each(|_| {
+                drop(DeviceBuffer::new(bench.pool, 2 * KERNEL_BYTES, &stream).unwrap())
+            });
+        });
+        assert_eq!(allocations, 0);
         (0..100).for_each(|_| drop(bench.written(&stream)));
         assert_eq!(events(), events_before);
     });

@@ -309,7 +309,7 @@ impl<D: Driver> Allocator<D> {
 
     fn take_others_bins(&self, request: &Request) -> Result<bool, Error> {
         let (heap, size) = (self.central.lock_for(request.caller)?, request.need.size);
-        let is_urgent = !heap.usage().keeps_bins(size, 0, 0) || heap.is_past_budget(size);
+        let is_urgent = !heap.usage().keeps_bins(size) || heap.is_past_budget(size);
         let claimant = heap.claimant(is_urgent);
         drop(heap);
         self.central.sweep(LANES_A_MISS, claimant, true)

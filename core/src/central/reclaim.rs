@@ -4,7 +4,8 @@ use super::{Caller, Central, Locked};
 use crate::base::vectors::NIL;
 use crate::cache::{CLASSES, Cover, Mark};
 use crate::order::{CLEAN, Timeline};
-use crate::{api::Error, driver::Driver, policy::MAX_ROUNDED};
+use crate::policy::{MAX_ROUNDED, bins_kept_in_growth};
+use crate::{api::Error, driver::Driver};
 
 /// A request for which other lanes are looked at.
 #[derive(Clone, Copy)]
@@ -142,11 +143,12 @@ impl<D: Driver> Locked<'_, D> {
     /// whether it did.
     pub(crate) fn empty_bins_for(&mut self, size: u64) -> bool {
         let (own, binned, usage) = (self.timeline, self.binned_bytes(), *self.usage());
+        let budget = self.central.budget;
         let Some((lane, shared)) = self.lane_and_shared() else { return false };
         let account = &mut shared.roster[lane.index()];
         if binned == 0
             || account.history.keeps_own_blocks()
-            || usage.keeps_bins(size, binned, account.emptied)
+            || usage.keeps_bins(size) && binned <= bins_kept_in_growth(budget, account.emptied)
         {
             return false;
         }

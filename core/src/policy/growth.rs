@@ -59,11 +59,10 @@ impl Usage {
         if self.is_roomy() { MAX_ROUNDED } else { ALWAYS_ROUNDED }
     }
 
-    /// Whether a request may grow the heap while its own lane has `binned` bytes idle. Emptying
-    /// bins that are in use would only trade one miss for many, and they are surely in use if small
-    /// requests alone have had them `emptied` again and again.
-    pub(crate) fn keeps_bins(&self, request: u64, binned: u64, emptied: u64) -> bool {
-        self.is_roomy() && request <= MAX_ROUNDED && binned <= (2 + emptied) * 32 * MIB
+    /// Whether a request may grow the heap while bins have idle blocks. Emptying bins that are in
+    /// use would only trade one miss for many.
+    pub(crate) fn keeps_bins(&self, request: u64) -> bool {
+        self.is_roomy() && request <= MAX_ROUNDED
     }
 
     /// Whether pages are worth regrouping, if `unusable` free bytes lay in parts of pages when it
@@ -206,10 +205,10 @@ mod tests {
     }
 
     #[test]
-    fn bins_are_kept_for_a_small_request_and_more_so_once_they_have_proved_their_use() {
+    fn bins_are_kept_only_for_a_small_request_far_from_the_ceiling() {
         let usage = holding(GIB, None);
-        assert!(usage.keeps_bins(MIB, 10 * MIB, 0) && !usage.keeps_bins(5 * MIB, 10 * MIB, 0));
-        assert!(!usage.keeps_bins(MIB, 200 * MIB, 0) && usage.keeps_bins(MIB, 200 * MIB, 9));
+        assert!(usage.keeps_bins(MIB) && !usage.keeps_bins(5 * MIB));
+        assert!(!holding(GIB, Some(2 * GIB)).keeps_bins(MIB));
         assert!(usage.is_scattered(GIB / 20) && !usage.is_scattered(GIB / 100));
         assert!(Usage::ends_pass(MIB, GIB) && !Usage::ends_pass(GIB / 2, GIB));
         assert!(usage.has_drained(GIB - MIB) && !usage.has_drained(GIB / 2));

@@ -53,6 +53,13 @@ pub(crate) fn is_frugal(budget: Budget, peak: u64, rivals: u64) -> bool {
     budget == Budget::Unlimited && rivals > peak / 4
 }
 
+/// The bytes that a lane may leave idle in its bins while the heap grows for it. They are surely in
+/// use if small requests alone have had them `emptied` again and again. With no budget, as under a
+/// framework, a miss is lost in the caller's own cost, and the memory is worth more than the hits.
+pub(crate) fn bins_kept_in_growth(budget: Budget, emptied: u64) -> u64 {
+    if budget == Budget::Unlimited { 0 } else { (2 + emptied) * 32 * MIB }
+}
+
 /// How often threads have lately found the heap's lock taken.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Contention(u32);
@@ -111,6 +118,12 @@ mod tests {
     fn streams_whose_peaks_cannot_all_fit_take_turns_early() {
         assert!(budget_bytes(Budget::Auto, 3 * GIB, 3 * GIB) >= 3 * GIB);
         assert!(budget_bytes(Budget::Auto, 4 * GIB, 3 * GIB) <= 2 * GIB);
+    }
+
+    #[test]
+    fn more_bins_are_kept_once_they_have_proved_their_use_and_none_with_no_budget() {
+        assert!(bins_kept_in_growth(Budget::Auto, 0) < bins_kept_in_growth(Budget::Auto, 9));
+        assert_eq!(bins_kept_in_growth(Budget::Unlimited, 9), 0);
     }
 
     #[test]

@@ -4,9 +4,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use millpond_core::sim::{Call, Simulator};
-use millpond_core::{Backing, Config, Limit};
+use millpond_core::{Backing, Budget, Config, Limit};
 
-use crate::rig::{GIB, MIB, Rig, card_of, every_memory, limited};
+use crate::rig::{GIB, KIB, MIB, Rig, both_backings, card_of, every_memory, limited};
 
 /// Pages so large that tens of gibibytes are few of them.
 fn large_card() -> Simulator {
@@ -51,6 +51,21 @@ fn a_small_or_long_lived_block_does_not_pin_a_huge_segment() {
             let live = [small, 51 * GIB].map(|bytes| rig.get(bytes, stream));
             rig.finish_with(live);
         }
+    }
+}
+
+#[test]
+fn with_no_budget_a_small_job_does_not_keep_blocks_of_every_size_that_it_has_had() {
+    for config in both_backings(Config::new().budget(Budget::Unlimited)) {
+        let rig = Rig::new(&config);
+        let stream = rig.stream();
+        let weights = rig.get(64 * MIB, stream);
+        for step in 0..300 {
+            let activations = [(); 48].map(|()| rig.get((16 + step * 37 % 113) * 8 * KIB, stream));
+            activations.into_iter().for_each(|block| rig.put(block, stream));
+        }
+        rig.assert_held_at_most((64 + 48) * MIB * 5 / 4);
+        rig.finish_with([weights]);
     }
 }
 

@@ -18,9 +18,10 @@ impl Store {
     #[inline]
     pub(crate) fn pins(&self, range: Id, block: u64) -> bool {
         let segment = &self.order.heap().segments()[self.order[range].segment];
+        let peak = self.peak_taken.max(self.order.taken_bytes().saturating_add(block));
         !self.source.is_mapped()
             && !segment.is_reserved
-            && self.usage.pins(segment.size, segment.blocks == 0, block)
+            && self.usage.pins(segment.size, segment.blocks == 0, block, peak)
     }
 
     /// Notes that `reserve` has chosen this range.

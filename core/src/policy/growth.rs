@@ -128,17 +128,21 @@ impl Usage {
     }
 
     /// Whether a block would pin this segment at too high a price, since an empty one can be traded
-    /// for another size.
+    /// for another size. `peak` is the most that the job's blocks have come to.
     #[inline]
-    pub(crate) fn pins(&self, segment: u64, is_empty: bool, block: u64) -> bool {
+    pub(crate) fn pins(&self, segment: u64, is_empty: bool, block: u64, peak: u64) -> bool {
         let is_loose = segment > 2 * block + 16 * MIB;
+        // Keeping out of segments makes the heap grow, which is no use to a job that fits twice.
+        let fits_twice = || peak <= self.ceiling() / 2 && self.reserved <= self.ceiling() / 3 * 2;
         let is_costly = || match is_empty {
-            true if self.is_roomy() => {
+            true if self.is_roomy() || fits_twice() => {
                 segment - block > self.ceiling() / 16
                     || segment > self.ceiling() / 64 && block < segment / 32
             }
             true => true,
-            false if self.is_roomy() => segment > self.ceiling() / 8 && block < segment / 16,
+            false if self.is_roomy() || fits_twice() => {
+                segment > self.ceiling() / 8 && block < segment / 16
+            }
             false => segment > self.ceiling() / 16 && block < segment / 4,
         };
         is_loose && is_costly()
@@ -191,17 +195,24 @@ mod tests {
         let (limited, far) = (holding(900 * MIB, Some(GIB)), holding(900 * MIB, None));
         for near in [limited, Usage { elsewhere: 79 * GIB, ..far }] {
             assert!(near.rounds_up_to() < far.rounds_up_to());
-            assert!(near.pins(500 * MIB, true, 2 * MIB));
+            assert!(near.pins(500 * MIB, true, 2 * MIB, 800 * MIB));
             assert!(near.has_room_to_spare(2 * MIB) && !near.has_room_to_spare(200 * MIB));
         }
-        assert!(!far.pins(500 * MIB, true, 2 * MIB));
+        assert!(!far.pins(500 * MIB, true, 2 * MIB, 800 * MIB));
     }
 
     #[test]
     fn a_small_block_keeps_out_of_a_huge_segment_even_with_room_to_spare() {
         let usage = holding(20 * GIB, None);
-        assert!(usage.pins(20 * GIB, true, GIB) && usage.pins(20 * GIB, false, MIB));
-        assert!(!usage.pins(20 * GIB, true, 18 * GIB));
+        assert!(usage.pins(20 * GIB, true, GIB, 0) && usage.pins(20 * GIB, false, MIB, 0));
+        assert!(!usage.pins(20 * GIB, true, 18 * GIB, 0));
+    }
+
+    #[test]
+    fn a_poor_fit_is_costly_only_once_the_job_or_the_heap_nears_the_ceiling() {
+        let pins =
+            |reserved, peak| holding(reserved * GIB, None).pins(GIB, true, GIB / 4, peak * GIB);
+        assert!(!pins(45, 30) && pins(45, 42) && pins(60, 30));
     }
 
     #[test]

@@ -70,6 +70,22 @@ fn with_no_budget_a_small_job_does_not_keep_blocks_of_every_size_that_it_has_had
 }
 
 #[test]
+fn a_job_that_fits_the_card_twice_holds_no_more_there_than_on_a_huge_one() {
+    let held = |card| {
+        let rig = Rig::on(card_of(card), &Config::new());
+        let stream = rig.stream();
+        for step in 0..200 {
+            let size = (640 - step * 37 % 577) * MIB;
+            rig.burst(&[size; 48], stream);
+        }
+        let held = rig.totals().reserved_bytes;
+        rig.finish();
+        held
+    };
+    assert!(held(80 * GIB) <= held(1024 * GIB));
+}
+
+#[test]
 fn weights_that_are_never_freed_leave_little_idle() {
     for config in every_memory(Config::new()).into_iter().chain(every_memory(limited(70 * GIB))) {
         let rig = Rig::on(large_card(), &config);

@@ -134,16 +134,14 @@ impl Usage {
         let is_loose = segment > 2 * block + 16 * MIB;
         // Keeping out of segments makes the heap grow, which is no use to a job that fits twice.
         let fits_twice = || peak <= self.ceiling() / 2 && self.reserved <= self.ceiling() / 3 * 2;
-        let is_costly = || match is_empty {
-            true if self.is_roomy() || fits_twice() => {
+        let is_costly = || match (is_empty, self.is_roomy() || fits_twice()) {
+            (true, true) => {
                 segment - block > self.ceiling() / 16
                     || segment > self.ceiling() / 64 && block < segment / 32
             }
-            true => true,
-            false if self.is_roomy() || fits_twice() => {
-                segment > self.ceiling() / 8 && block < segment / 16
-            }
-            false => segment > self.ceiling() / 16 && block < segment / 4,
+            (true, false) => true,
+            (false, true) => segment > self.ceiling() / 8 && block < segment / 16,
+            (false, false) => segment > self.ceiling() / 16 && block < segment / 4,
         };
         is_loose && is_costly()
     }

@@ -110,6 +110,7 @@ impl<D: Driver> Allocator<D> {
                 self.central.poll(POLLS_FOR_FIT, skipped)?;
                 heap = self.central.lock_for(request.caller)?;
             }
+            heap.shed_bins();
             let found = self.search(&mut heap, &request);
             drop(heap);
             match found {

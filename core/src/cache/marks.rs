@@ -101,6 +101,11 @@ impl Marks {
 }
 
 impl LaneGuard<'_> {
+    #[inline(always)]
+    pub(crate) fn live_blocks(&self) -> i64 {
+        self.state.marks.blocks
+    }
+
     /// Whether this could well be the stream's last call.
     #[inline(always)]
     pub(crate) fn is_at_rest(&self) -> bool {

@@ -8,7 +8,8 @@ use crate::cache::{Block, BlockState, CLASSES, COOLING, Cover, LaneGuard, Origin
 use crate::heap::{Fit, Kind};
 use crate::order::{CLEAN, Role, Timeline};
 use crate::policy::{
-    BLOCKS_A_LANE, Class, LOOSE_CLASSES, MAX_BINNED, MAX_ROUNDED, REFILL, class_of,
+    BLOCKS_A_LANE, Class, LOOSE_CLASSES, MAX_BINNED, MAX_ROUNDED, REFILL, bins_kept_at_miss,
+    class_of,
 };
 use crate::{api::Error, backing::Need, driver::Driver};
 
@@ -252,6 +253,20 @@ impl<'a, D: Driver> Locked<'a, D> {
     pub(crate) fn flush_large(&mut self) {
         if self.binned_bytes() > MAX_ROUNDED && !self.is_loose() {
             self.flush(class_of(MAX_ROUNDED).0 + 1..CLASSES);
+        }
+    }
+
+    /// Lets the largest idle blocks join their neighbours before a new block is placed, if that is due.
+    #[inline]
+    pub(crate) fn shed_bins(&mut self) {
+        let (budget, taken) = (self.central.budget, self.order().taken_bytes());
+        let Some((lane, shared)) = self.lane_and_shared() else { return };
+        let (now, then) = (lane.live_blocks(), &mut shared.roster[lane.index()].blocks_at_shedding);
+        if let Some(kept) = bins_kept_at_miss(budget, taken, now.abs_diff(*then))
+            && !lane.is_loose()
+        {
+            *then = now;
+            while self.binned_bytes() > kept && self.evict(0..CLASSES).is_some() {}
         }
     }
 

@@ -36,6 +36,8 @@ pub(super) struct Account {
     pub(super) exports: i64,
     /// How often in a row its own small requests have emptied its bins.
     pub(super) emptied: u64,
+    /// How many blocks it had live when a miss last made it shed its bins.
+    pub(super) blocks_at_shedding: i64,
     /// Someone else needs it to fence at its next call.
     pub(super) is_wanted: bool,
     pub(super) is_awake: bool,

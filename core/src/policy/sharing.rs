@@ -60,6 +60,16 @@ pub(crate) fn bins_kept_in_growth(budget: Budget, emptied: u64) -> u64 {
     if budget == Budget::Unlimited { 0 } else { (2 + emptied) * 32 * MIB }
 }
 
+/// The bytes that a lane may keep in its bins at a miss, if it must shed the rest, when its live
+/// blocks have risen or fallen in number by `swing` since it last did. Idle blocks keep ranges
+/// from joining, and the blocks that are placed around them stay scattered, which costs about as
+/// much memory as the bins hold. A loop over a few temporaries has no such swing, and ends in hits.
+#[inline]
+pub(crate) fn bins_kept_at_miss(budget: Budget, taken: u64, swing: u64) -> Option<u64> {
+    let is_due = swing >= if IS_MODEL { 2 } else { 16 };
+    (budget == Budget::Unlimited && is_due).then_some(taken / 256)
+}
+
 /// How often threads have lately found the heap's lock taken.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Contention(u32);

@@ -70,6 +70,47 @@ fn with_no_budget_a_small_job_does_not_keep_blocks_of_every_size_that_it_has_had
 }
 
 #[test]
+fn with_no_budget_idle_blocks_do_not_scatter_a_job_of_many_layers() {
+    let rig = Rig::new(&Config::new().budget(Budget::Unlimited).backing(Backing::Expandable));
+    let stream = rig.stream();
+    let weights = rig.get(64 * MIB, stream);
+    for step in 0..200 {
+        let unit = (16 + step * 37 % 113) * 8 * KIB;
+        let mut saved = Vec::new();
+        for _layer in 0..12 {
+            for width in [1, 3, 1, 4, 4] {
+                let scratch = rig.get(width * unit / 2, stream);
+                saved.push((width, rig.get(width * unit, stream)));
+                rig.put(scratch, stream);
+            }
+        }
+        for (width, activation) in saved.into_iter().rev() {
+            let gradient = rig.get(width * unit / 4, stream);
+            [activation, gradient].into_iter().for_each(|block| rig.put(block, stream));
+        }
+    }
+    rig.assert_held_at_most((64 + 12 * 13) * MIB * 11 / 10);
+    rig.finish_with([weights]);
+}
+
+#[test]
+fn with_no_budget_a_loop_over_temporaries_still_ends_in_hits() {
+    for config in both_backings(Config::new().budget(Budget::Unlimited)) {
+        let rig = Rig::new(&config);
+        let stream = rig.stream();
+        let weights = [(); 40].map(|()| rig.get(MIB, stream));
+        // With nothing to spare, the bins would be emptied in place of growth.
+        rig.burst(&[MIB; 8], stream);
+        let pass = || (1..=8).for_each(|size| _ = rig.cycle(size * 100 * KIB, stream));
+        (0..10).for_each(|_| pass());
+        let before = rig.totals().hits;
+        pass();
+        assert_eq!(rig.totals().hits - before, 8);
+        rig.finish_with(weights);
+    }
+}
+
+#[test]
 fn a_job_that_fits_the_card_twice_holds_no_more_there_than_on_a_huge_one() {
     let held = |card| {
         let rig = Rig::on(card_of(card), &Config::new());

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 MIB = 1 << 20
+SIDES = list(range(224, 769, 32))
 Figures = dict[str, float]
 
 
@@ -71,7 +72,8 @@ class Residual(nn.Module):  # type: ignore[misc]
         return images + self.mix(self.spread(images).movedim(1, -1)).movedim(-1, 1)
 
 
-def inference(in_flight: int) -> Figures:
+def server(in_flight: int | None) -> Callable[[tuple[int, int, int]], None]:
+    """Queues numbered requests on four streams in turn. With `None`, none waits for an answer."""
     layers, previous = [], 3
     for width, depth, stride in (96, 3, 4), (192, 3, 2), (384, 9, 2), (768, 3, 2):
         layers += [nn.Conv2d(previous, width, stride, stride)]
@@ -82,17 +84,32 @@ def inference(in_flight: int) -> Figures:
     answers: dict[object, object] = {}
     torch.cuda.synchronize()
 
-    def step(request: tuple[int, int]) -> None:
-        number, side = request
+    def step(request: tuple[int, int, int]) -> None:
+        number, batch, side = request
         stream = streams[number % 4]
-        streams[(number - in_flight) % 4].synchronize()
+        if in_flight:
+            streams[(number - in_flight) % 4].synchronize()
         with torch.inference_mode(), torch.cuda.stream(stream):
-            images = torch.randn(32, 3, side, side, device="cuda", dtype=torch.half)
+            images = torch.randn(batch, 3, side, side, device="cuda", dtype=torch.half)
             answers[stream] = model(images).mean((2, 3))
 
-    sides = list(range(224, 769, 32))
-    requests = sides + random.choices(sides, k=100)
-    return {"ms a step": milliseconds_each(step, list(enumerate(requests)), len(sides))}
+    return step
+
+
+def inference(in_flight: int) -> Figures:
+    sides = SIDES + random.choices(SIDES, k=100)
+    requests = [(number, 32, side) for number, side in enumerate(sides)]
+    return {"ms a step": milliseconds_each(server(in_flight), requests, len(SIDES))}
+
+
+def inference_with_mixed_batches() -> Figures:
+    step = server(None)
+    requests = [(number, random.randint(1, 32), random.choice(SIDES)) for number in range(120)]
+    # cuDNN plans for each new shape, so the host may set the pace of the first pass.
+    first = milliseconds_each(step, requests, 0)
+    random.shuffle(requests)
+    again = [(number, batch, side) for number, (_, batch, side) in enumerate(requests)]
+    return {"ms a new shape": first, "ms a step": milliseconds_each(step, again, 0)}
 
 
 def inference_with_two_in_flight() -> Figures:
@@ -139,7 +156,11 @@ def main() -> None:
 
         millpond.torch.install()
     figures = {}
-    serving = inference_with_two_in_flight, inference_with_four_in_flight
+    serving = (
+        inference_with_two_in_flight,
+        inference_with_four_in_flight,
+        inference_with_mixed_batches,
+    )
     for workload in empty, graphs, small_training, large_training, *serving, pinned:
         random.seed(0)
         torch.manual_seed(0)

@@ -16,7 +16,10 @@ ALLOCATORS = {"pytorch": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, "mi
 def run(allocator: str) -> Any:
     variables = {name: value for name, value in os.environ.items() if name not in SETTINGS}
     command = [sys.executable, str(Path(__file__).with_name("workloads.py")), allocator]
-    return json.loads(subprocess.check_output(command, env=variables | ALLOCATORS[allocator]))
+    figures = subprocess.check_output(command, env=variables | ALLOCATORS[allocator], text=True)
+    # A run takes minutes, and one that is cut short should not lose its finished turns.
+    print(allocator, figures, end="", file=sys.stderr)
+    return json.loads(figures)
 
 
 def cell(values: list[float]) -> str:

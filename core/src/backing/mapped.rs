@@ -26,12 +26,6 @@ impl Store {
         pages.regroup(order, own)
     }
 
-    /// Whether the need's next hole gets a new page even if there are idle ones.
-    fn prefers_new_page(&self, need: &Need, peak: u64) -> bool {
-        let is_short = !need.may_grow || need.is_pressed || need.is_for_pool;
-        !is_short && self.usage.grows_rather_than_moves(self.page_bytes(), peak)
-    }
-
     /// Makes addresses that a pool has had one of its free ranges, if their memory is idle.
     pub(crate) fn recall(
         &mut self,
@@ -126,7 +120,7 @@ pub(super) fn grow(heap: &mut impl HeapLock, need: &Need) -> Result<Option<Id>, 
         return Ok(None);
     }
     let peak = heap.peak_needed.max(heap.order.taken_bytes().saturating_add(need.size));
-    if lacking != 0 || heap.prefers_new_page(need, peak) {
+    if lacking != 0 || prefers_new_page(heap, need, peak) {
         let card_query = heap.card_query();
         let card_free = heap.call_driver(card_query);
         heap.note_card(card_free);
@@ -176,7 +170,7 @@ pub(super) fn grow(heap: &mut impl HeapLock, need: &Need) -> Result<Option<Id>, 
     }
     let (mut may_go_on, mut may_spend) = (Ok(true), true);
     while may_go_on == Ok(true) && !heap.pages().is_filled(&mut window) {
-        may_spend &= heap.prefers_new_page(need, peak);
+        may_spend &= prefers_new_page(heap, need, peak);
         may_go_on = match fill_hole(heap, &mut window, may_spend) {
             // The card is fuller than we knew, but idle pages may still serve.
             Err(Error::Driver(error))
@@ -204,6 +198,12 @@ pub(super) fn grow(heap: &mut impl HeapLock, need: &Need) -> Result<Option<Id>, 
         return Ok(Some(order.take_span(pool, range, start, start + span)));
     }
     Ok(range)
+}
+
+/// Whether the need's next hole gets a new page even if there are idle ones.
+fn prefers_new_page(heap: &impl HeapLock, need: &Need, peak: u64) -> bool {
+    let is_short = !need.may_grow || need.is_pressed || need.is_for_pool;
+    !is_short && heap.usage.grows_rather_than_moves(heap.budget(), heap.page_bytes(), peak)
 }
 
 /// Returns false if the limit has no room for the page.

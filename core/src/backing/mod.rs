@@ -5,7 +5,7 @@ mod mapped;
 mod segments;
 mod sharing;
 
-use crate::api::{Backing, Config, Error, Policy, Stats};
+use crate::api::{Backing, Budget, Config, Error, Policy, Stats};
 use crate::base::vectors::Id;
 use crate::driver::{Driver, DriverError, Memory, Stream, gateway::Gateway};
 use crate::heap::{GRANULE, Kind};
@@ -121,6 +121,7 @@ pub(crate) trait HeapLock: core::ops::DerefMut<Target = Store> {
     type Driver: Driver;
     /// The timeline that covers the caller's work, and the one whose pages it may move.
     fn timelines(&self) -> (Timeline, Timeline);
+    fn budget(&self) -> Budget;
     /// Unlocks, makes the call, and locks again. A request that runs short waits for the call.
     fn call_driver<T>(&mut self, call: impl FnOnce(&Gateway<Self::Driver>) -> T) -> T;
     fn await_driver_calls(&mut self);

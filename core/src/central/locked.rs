@@ -3,11 +3,12 @@
 use core::ops::{Deref, DerefMut};
 
 use super::{Caller, Central, Shared, in_flight::InFlight};
+use crate::api::{Budget, Error};
 use crate::backing::{HeapLock, Store};
 use crate::base::sync::{Backoff, Guard};
+use crate::cache::LaneGuard;
 use crate::driver::{Driver, DriverError, gateway::Gateway};
 use crate::order::{CLEAN, CONTEXT, Timeline};
-use crate::{api::Error, cache::LaneGuard};
 
 pub(crate) struct Locked<'a, D: Driver> {
     pub(super) central: &'a Central<D>,
@@ -123,6 +124,10 @@ impl<D: Driver> HeapLock for Locked<'_, D> {
         // A graph keeps the addresses of each page that moves, which only a pool makes worthwhile.
         let may_move = self.lane.is_some() || self.pool().is_some();
         (self.timeline, if may_move { self.timeline } else { CLEAN })
+    }
+
+    fn budget(&self) -> Budget {
+        self.central.budget
     }
 
     fn call_driver<T>(&mut self, call: impl FnOnce(&Gateway<D>) -> T) -> T {

@@ -4,7 +4,7 @@
 
 use super::sizes::{ALWAYS_ROUNDED, MAX_ROUNDED};
 use super::{GIB, MIB, room_aside};
-use crate::heap::GRANULE;
+use crate::{api::Budget, heap::GRANULE};
 
 /// What the driver rounds its own allocations to.
 pub(crate) const DRIVER_PAGE: u64 = 2 * MIB;
@@ -76,9 +76,15 @@ impl Usage {
     /// come to `peak` bytes. A move breaks up the run that the page leaves, which takes more moves
     /// later, and with nothing to spare they never end. A few percent are enough for most loops,
     /// and parts of pages add about one more.
-    pub(crate) fn grows_rather_than_moves(&self, page: u64, peak: u64) -> bool {
-        let is_within = self.reserved + self.arriving + page <= peak.saturating_add(peak / 32);
-        is_within && self.is_roomy() && self.keep.is_none()
+    pub(crate) fn grows_rather_than_moves(&self, budget: Budget, page: u64, peak: u64) -> bool {
+        let then = self.reserved + self.arriving + page;
+        let (extra, has_room) = match budget {
+            // Under a framework the host often sets the pace, so a move delays the job, and most
+            // of the card is there to be used. The rest is left to libraries that call the driver.
+            Budget::Unlimited => (peak / 16, then <= self.ceiling() / 8 * 7),
+            _ => (peak / 32, self.is_roomy()),
+        };
+        then <= peak.saturating_add(extra) && has_room && self.keep.is_none()
     }
 
     /// Whether a job has come to the end of a pass, when `taken` bytes are left of its `peak`.
@@ -225,11 +231,11 @@ mod tests {
 
     #[test]
     fn new_pages_are_preferred_only_near_the_peak_and_far_from_the_ceiling() {
-        let (usage, page) = (holding(GIB, None), 4 * MIB);
-        assert!(usage.grows_rather_than_moves(page, GIB));
-        assert!(!usage.grows_rather_than_moves(page, GIB - 30 * MIB));
-        assert!(!holding(GIB, Some(2 * GIB)).grows_rather_than_moves(page, GIB));
-        assert!(!Usage { keep: Some(GIB), ..usage }.grows_rather_than_moves(page, GIB));
+        let grows = |usage: Usage, peak| usage.grows_rather_than_moves(Budget::Auto, 4 * MIB, peak);
+        let usage = holding(GIB, None);
+        assert!(grows(usage, GIB) && !grows(usage, GIB - 30 * MIB));
+        assert!(!grows(holding(GIB, Some(2 * GIB)), GIB));
+        assert!(!grows(Usage { keep: Some(GIB), ..usage }, GIB));
     }
 
     #[test]

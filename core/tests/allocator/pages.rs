@@ -2,7 +2,7 @@
 
 use millpond_core::driver::DriverError;
 use millpond_core::sim::{Call, Simulator};
-use millpond_core::{Allocator, Backing, Config, Error, Stream};
+use millpond_core::{Allocator, Backing, Budget, Config, Error, Stream};
 
 use crate::rig::{GIB, MIB, Rig, limited};
 
@@ -58,6 +58,21 @@ fn a_large_job_takes_a_few_new_pages_before_it_moves_any() {
     // A thirty-second of the peak has room for four pages.
     assert_eq!(rig.totals().reserved_bytes, (GIB / 2 + (64 + 16) * MIB) as u64);
     rig.finish_with(live.into_iter().chain([weights, joined]));
+}
+
+#[test]
+fn with_no_budget_it_takes_twice_as_many_until_an_eighth_of_the_ceiling_is_left() {
+    for (limit, extra) in [(64 * GIB, 288 * MIB), (6 * GIB, 288 * MIB), (5 * GIB, 0)] {
+        let rig = Rig::new(&expandable(limited(limit)).budget(Budget::Unlimited));
+        let stream = rig.stream();
+        let blocks = Vec::from_iter((0..36).map(|_| rig.get(128 * MIB, stream)));
+        let (freed, live): (Vec<_>, Vec<_>) = (0..36).partition(|index| index % 2 == 0);
+        freed.into_iter().for_each(|index| rig.put(blocks[index], stream));
+        let joined = rig.get(GIB, stream);
+        let reserved = 36 * 128 * MIB + extra;
+        assert_eq!(rig.totals().reserved_bytes, reserved as u64, "under {limit} bytes");
+        rig.finish_with(live.into_iter().map(|index| blocks[index]).chain([joined]));
+    }
 }
 
 #[test]
@@ -119,6 +134,32 @@ fn a_training_loop_stops_mapping_within_a_twentieth_of_its_peak() {
     assert_eq!((0..20).map(|_| step()).max(), settled);
     rig.assert_held_at_most(rig.totals().peak_requested_bytes as usize / 20 * 21);
     rig.finish_with(weights);
+}
+
+#[test]
+fn training_on_varying_lengths_moves_far_fewer_pages_with_no_budget() {
+    let moves = |budget, seed: usize| {
+        let rig = Rig::new(&expandable(Config::new()).budget(budget));
+        let stream = rig.stream();
+        let weights = rig.get(GIB / 2, stream);
+        for step in 0..60 {
+            let unit = (32 + (seed + 37 * step) % 97) * MIB / 8;
+            let mut saved = Vec::from_iter((0..100).map(|_| rig.get(unit, stream)));
+            // The scores leave a hole that their wider copy and its gradient do not fit.
+            let scores = rig.get(20 * unit, stream);
+            saved.push(rig.get(20 * unit, stream));
+            rig.put(scores, stream);
+            saved.extend([rig.get(40 * unit, stream), rig.get(40 * unit, stream)]);
+            saved.into_iter().rev().for_each(|block| rig.put(block, stream));
+        }
+        let totals = rig.totals();
+        rig.assert_held_at_most(totals.peak_requested_bytes as usize / 14 * 15);
+        rig.finish_with([weights]);
+        totals.mappings - totals.driver_allocations
+    };
+    let [with, without]: [u64; 2] = [Budget::Auto, Budget::Unlimited]
+        .map(|budget| (0..4).map(|seed| moves(budget, 23 * seed)).sum());
+    assert!(3 * without < 2 * with, "{without} moves against {with}");
 }
 
 #[test]

@@ -10,9 +10,13 @@ fn expandable(config: Config) -> Config {
     config.backing(Backing::Expandable)
 }
 
-/// Eight blocks of 8 MiB, of which every other one has been freed. Returns the live ones.
 fn comb(rig: &Rig, stream: Stream) -> Vec<u64> {
-    let blocks: Vec<_> = (0..8).map(|_| rig.get(8 * MIB, stream)).collect();
+    comb_of(8, 8 * MIB, rig, stream)
+}
+
+/// A row of blocks, of which every other one has been freed. Returns the live ones.
+fn comb_of(count: usize, bytes: usize, rig: &Rig, stream: Stream) -> Vec<u64> {
+    let blocks: Vec<_> = (0..count).map(|_| rig.get(bytes, stream)).collect();
     blocks.iter().step_by(2).for_each(|&block| rig.put(block, stream));
     blocks.into_iter().skip(1).step_by(2).collect()
 }
@@ -65,13 +69,11 @@ fn with_no_budget_it_takes_twice_as_many_until_an_eighth_of_the_ceiling_is_left(
     for (limit, extra) in [(64 * GIB, 288 * MIB), (6 * GIB, 288 * MIB), (5 * GIB, 0)] {
         let rig = Rig::new(&expandable(limited(limit)).budget(Budget::Unlimited));
         let stream = rig.stream();
-        let blocks = Vec::from_iter((0..36).map(|_| rig.get(128 * MIB, stream)));
-        let (freed, live): (Vec<_>, Vec<_>) = (0..36).partition(|index| index % 2 == 0);
-        freed.into_iter().for_each(|index| rig.put(blocks[index], stream));
+        let live = comb_of(36, 128 * MIB, &rig, stream);
         let joined = rig.get(GIB, stream);
         let reserved = 36 * 128 * MIB + extra;
         assert_eq!(rig.totals().reserved_bytes, reserved as u64, "under {limit} bytes");
-        rig.finish_with(live.into_iter().map(|index| blocks[index]).chain([joined]));
+        rig.finish_with(live.into_iter().chain([joined]));
     }
 }
 

@@ -61,6 +61,29 @@ def small_training() -> Figures:
     return training(128, 4, 1000, [(8, random.randint(16, 128)) for _ in range(205)])
 
 
+def graph_network_training() -> Figures:
+    width = 256
+    layers = nn.ModuleList(
+        nn.Sequential(nn.Linear(2 * width, width), nn.ReLU(), nn.Linear(width, width))
+        for _ in range(4)
+    ).cuda()
+    optimizer = torch.optim.AdamW(layers.parameters())
+
+    def step(shape: tuple[int, int]) -> None:
+        nodes, degree = shape
+        state = torch.randn(nodes, width, device="cuda")
+        sources, targets = torch.randint(nodes, (2, nodes * degree), device="cuda")
+        for layer in layers:
+            ends = torch.cat([state.index_select(0, sources), state.index_select(0, targets)], 1)
+            state = state.index_add(0, targets, layer(ends), alpha=1 / degree)
+        state.square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    shapes = [(random.randint(5000, 40_000), random.randint(4, 16)) for _ in range(105)]
+    return {"ms a step": milliseconds_each(step, shapes, 5)}
+
+
 class Residual(nn.Module):  # type: ignore[misc]
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -156,12 +179,13 @@ def main() -> None:
 
         millpond.torch.install()
     figures = {}
+    learning = small_training, large_training, graph_network_training
     serving = (
         inference_with_two_in_flight,
         inference_with_four_in_flight,
         inference_with_mixed_batches,
     )
-    for workload in empty, graphs, small_training, large_training, *serving, pinned:
+    for workload in empty, graphs, *learning, *serving, pinned:
         random.seed(0)
         torch.manual_seed(0)
         gc.collect()

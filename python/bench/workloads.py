@@ -1,4 +1,4 @@
-"""Runs every workload under one allocator, and prints the figures as JSON."""
+"""Runs every workload under one allocator for `run.py`, and prints the figures as JSON."""
 
 import gc
 import json
@@ -16,16 +16,28 @@ SIDES = list(range(224, 769, 32))
 Figures = dict[str, float]
 
 
-def milliseconds_each(step: Callable[[Any], object], inputs: list[Any], warm_up: int) -> float:
-    """The host runs ahead of the GPU, as in a job, and waits only at the end."""
+def wait_for_turn() -> None:
+    """Lets the other allocator's process run, until `run.py` answers the empty line."""
+    input("\n")
+
+
+def milliseconds_each(
+    step: Callable[[Any], object], inputs: list[Any], warm_up: int, slices: int = 10
+) -> float:
+    """The host runs ahead of the GPU, as in a job, and waits only at the end of a slice."""
     for each in inputs[:warm_up]:
         step(each)
     torch.cuda.synchronize()
-    start = time.perf_counter()
-    for each in inputs[warm_up:]:
-        step(each)
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1000 / (len(inputs) - warm_up)
+    timed, seconds = inputs[warm_up:], 0.0
+    length = len(timed) // slices
+    for first in range(0, len(timed), length):
+        wait_for_turn()
+        start = time.perf_counter()
+        for each in timed[first : first + length]:
+            step(each)
+        torch.cuda.synchronize()
+        seconds += time.perf_counter() - start
+    return seconds * 1000 / len(timed)
 
 
 def language_model(width: int, depth: int, words: int) -> nn.Module:
@@ -122,7 +134,8 @@ def server(in_flight: int | None) -> Callable[[tuple[int, int, int]], None]:
 def inference(in_flight: int) -> Figures:
     sides = SIDES + random.choices(SIDES, k=100)
     requests = [(number, 32, side) for number, side in enumerate(sides)]
-    return {"ms a step": milliseconds_each(server(in_flight), requests, len(SIDES))}
+    # One slice, because the end of each leaves every stream idle, which would flatter Millpond.
+    return {"ms a step": milliseconds_each(server(in_flight), requests, len(SIDES), slices=1)}
 
 
 def inference_with_mixed_batches() -> Figures:
@@ -132,7 +145,7 @@ def inference_with_mixed_batches() -> Figures:
     first = milliseconds_each(step, requests, 0)
     random.shuffle(requests)
     again = [(number, batch, side) for number, (_, batch, side) in enumerate(requests)]
-    return {"ms a new shape": first, "ms a step": milliseconds_each(step, again, 0)}
+    return {"ms a new shape": first, "ms a step": milliseconds_each(step, again, 0, slices=1)}
 
 
 def inference_with_two_in_flight() -> Figures:
@@ -148,7 +161,8 @@ def empty() -> Figures:
         [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
 
     sizes = 1000, 40_000, 300_000, 2_000_000, 30_000_000
-    return {"ns a call": milliseconds_each(step, [sizes] * 50_100, 100) * 1e6 / len(sizes)}
+    milliseconds = milliseconds_each(step, [sizes] * 50_100, 100, slices=50)
+    return {"ns a call": milliseconds * 1e6 / len(sizes)}
 
 
 def graphs() -> Figures:
@@ -186,6 +200,7 @@ def main() -> None:
         inference_with_mixed_batches,
     )
     for workload in empty, graphs, *learning, *serving, pinned:
+        wait_for_turn()
         random.seed(0)
         torch.manual_seed(0)
         gc.collect()
